@@ -1,0 +1,1 @@
+"""The true gradient norm, and clipping, on every parallel layout."""

@@ -1,0 +1,1 @@
+"""Fused kernels as torch ops: numba on CPU, Triton on GPU."""

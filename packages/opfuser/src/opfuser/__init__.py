@@ -1,0 +1,1 @@
+"""Pipelines of PyTorch operations, fused forward and backward."""

@@ -1,0 +1,1 @@
+"""Batches of tensors in one buffer, moved between processes, hosts and devices."""
