@@ -1,0 +1,51 @@
+"""Checks on what callers pass."""
+
+import warnings
+from collections.abc import Iterable, Iterator
+
+from torch import Tensor, nn
+
+Parameters = nn.Module | Tensor | Iterable[Tensor]
+
+
+def unique_tensors(parameters: Parameters) -> list[Tensor]:
+    """List each tensor once, in the order given. Warnings point at the caller's caller."""
+    if isinstance(parameters, nn.Module):
+        return list(parameters.parameters())
+    if isinstance(parameters, Tensor):
+        return [parameters]
+    if not isinstance(parameters, Iterable):
+        raise TypeError(
+            f"parameters must be a module, a tensor or an iterable of tensors, not {type(parameters).__name__}"
+        )
+    tensors = list({id(tensor): tensor for tensor in parameters}.values())
+    for kind in set(map(type, tensors)):
+        if not issubclass(kind, Tensor):
+            raise TypeError(f"parameters must hold only tensors, but holds a {kind.__name__}")
+    if not tensors and isinstance(parameters, Iterator):
+        warnings.warn(
+            "parameters is an empty or spent iterator; pass the module or a list instead", stacklevel=3
+        )
+    return tensors
+
+
+def warn_if_gradients(tensors: list[Tensor]) -> None:
+    if tensors and not any(
+        t.requires_grad or isinstance(t, nn.Parameter) or t.grad is not None for t in tensors
+    ):
+        warnings.warn(
+            "these tensors look like gradients rather than parameters: none has a .grad or requires one",
+            stacklevel=3,
+        )
+
+
+def checked_max_norm(max_norm: float) -> float:
+    if not float(max_norm) >= 0:
+        raise ValueError(f"max_norm must be zero or more, not {max_norm}")
+    return float(max_norm)
+
+
+def checked_norm_type(norm_type: float | str) -> float:
+    if not float(norm_type) > 0:
+        raise ValueError(f"norm_type must be above zero, not {norm_type}")
+    return float(norm_type)

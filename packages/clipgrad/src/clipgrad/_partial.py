@@ -1,0 +1,65 @@
+"""Partial gradients, whose terms must be added across ranks before they have a norm.
+
+A rank that lacks a gradient cannot tell that it is Partial on the others, yet must join in the sum. So a
+flag for each parameter on a mesh rides along with the norm of the other gradients, and the sum comes after.
+"""
+
+from __future__ import annotations
+
+import functools
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from . import _torch_backend as backend
+from ._groups import all_reduce_
+from ._layout import Plan
+
+
+def partial_flags(plan: Plan, device: torch.device) -> Tensor:
+    flags = torch.zeros(len(plan.on_mesh), dtype=torch.float64, device=device)
+    for index, (_, share) in enumerate(plan.on_mesh):
+        if share.partial:
+            flags[index].fill_(1)
+    return flags
+
+
+def partial_norms(plan: Plan, flags: Tensor, p: float) -> list[Tensor]:
+    """The weighted norm of each gradient that is Partial on any rank, given the reduced flags."""
+    # Reading the flags waits for the device, so only a rank that cannot know them does.
+    if any(param.grad is None and param.requires_grad for param, _ in plan.on_mesh):
+        partial = [entry for entry, flag in zip(plan.on_mesh, flags.tolist(), strict=True) if flag]
+    else:
+        partial = [(param, share) for param, share in plan.on_mesh if share.partial]
+    partial = [(param, share) for param, share in partial if param.numel()]
+    if not partial:
+        return []
+
+    sizes = [param.numel() for param, _ in partial]
+    dtype = functools.reduce(torch.promote_types, (param.dtype for param, _ in partial), torch.float64)
+    message = flags.new_zeros(sum(sizes), dtype=dtype)
+    wholes = list(message.split(sizes))
+    for whole, (param, share) in zip(wholes, partial, strict=True):
+        if param.grad is not None:
+            _place(param.grad, whole)
+            whole.mul_(share.pieces / plan.terms)
+    all_reduce_(message, plan.groups, dist.ReduceOp.SUM)
+    norms = backend.norms(wholes, p)
+    return [norm * share.stages ** (-1 / p) for norm, (_, share) in zip(norms, partial, strict=True)]
+
+
+def _place(grad: Tensor, whole: Tensor) -> None:
+    """Copy this rank's part of a gradient to its position in the flattened whole."""
+    from torch.distributed.tensor import DTensor, Replicate, distribute_tensor
+
+    assert isinstance(grad, DTensor)
+    local = grad.to_local().to_dense().flatten().to(whole)
+    if local.numel() == whole.numel():
+        whole.copy_(local)
+        return
+    # Cutting up the positions as the gradient was cut covers uneven and strided shards alike.
+    positions = torch.arange(whole.numel(), device=whole.device).view(grad.shape)
+    cuts = [Replicate() if placement.is_partial() else placement for placement in grad.placements]
+    mine = distribute_tensor(positions, grad.device_mesh, cuts, src_data_rank=None).to_local()
+    whole[mine.flatten().to(whole.device)] = local
