@@ -1,0 +1,49 @@
+"""Batches on disk."""
+
+import contextlib
+import os
+import shutil
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from ._format import FormatError
+from ._packed import as_packed, unpack
+
+
+def save(batch: object, path: str | os.PathLike[str]) -> None:
+    """Write a batch or a `Packed` as a safetensors file. Readers see the old file or the whole new one."""
+    data = as_packed(batch).buffer.cpu().numpy()
+    target = Path(path).resolve()
+    partial = target.with_name(f".{target.name[:32]}.{os.urandom(8).hex()}.partial")
+    try:
+        with open(partial, "xb") as file:
+            with contextlib.suppress(FileNotFoundError):
+                shutil.copymode(target, partial)
+            file.write(data.data)
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(target)
+    except OSError as error:
+        raise OSError(error.errno, error.strerror, os.fspath(path)) from None
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def load(path: str | os.PathLike[str]) -> Any:
+    """Map a file and return its batch, or a flat dict if it is an ordinary safetensors file.
+
+    Bytes are read when they are first used. Writing to the tensors does not change the file.
+
+    Raises:
+        FormatError: If the file is truncated, corrupt or from a newer release.
+    """
+    with open(path, "rb") as file:  # for Python's usual errors
+        size = os.fstat(file.fileno()).st_size
+    # Unlike Python's mmap, this holds no descriptor.
+    buffer = torch.from_file(os.fspath(path), shared=False, size=size, dtype=torch.uint8, device="cpu")
+    try:
+        return unpack(buffer)
+    except FormatError as error:
+        raise FormatError(f"{os.fspath(path)}: {error}") from None

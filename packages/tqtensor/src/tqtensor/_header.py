@@ -1,0 +1,98 @@
+"""Reads and checks the header of a safetensors file."""
+
+import json
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+
+from ._format import (
+    MAX_AXES,
+    MAX_HEADER_BYTES,
+    METADATA,
+    STRUCTURE_KEY,
+    TORCH_DTYPES,
+    VERSION,
+    VERSION_KEY,
+    FormatError,
+    Node,
+    is_size,
+    member,
+    require,
+)
+
+
+class Entry(NamedTuple):
+    dtype: torch.dtype
+    shape: list[int]
+    span: slice
+
+
+class Header(NamedTuple):
+    structure: Node
+    entries: dict[str, Entry]
+
+
+def read_header(read: Callable[[slice], bytes], size: int) -> Header:
+    """Parse the header of a buffer of `size` bytes, and check that its entries tile the rest exactly."""
+    if size < 8:
+        raise FormatError(f"truncated buffer: it has only {size} bytes")
+    length = int.from_bytes(read(slice(8)), "little")
+    if length > MAX_HEADER_BYTES:
+        raise FormatError(
+            f"not a tqtensor or safetensors buffer: its header would take {length} bytes "
+            f"and the limit is {MAX_HEADER_BYTES}"
+        )
+    start = 8 + length
+    if start > size:
+        raise FormatError(f"truncated buffer: it has {size} bytes and its header alone needs {start}")
+
+    header = _parse_object(read(slice(8, start)))
+    metadata = {} if header.get(METADATA) is None else member(header, METADATA, dict)
+    header.pop(METADATA, None)
+    is_ours = VERSION_KEY in metadata or STRUCTURE_KEY in metadata
+    if is_ours and member(metadata, VERSION_KEY, str) != VERSION:
+        raise FormatError(
+            f"the buffer has format version {metadata[VERSION_KEY]:.20} and this release reads {VERSION}; "
+            "upgrade tqtensor"
+        )
+
+    entries = {name: _parse_entry(name, entry, start) for name, entry in header.items()}
+    end = start
+    for first, stop in sorted((entry.span.start, entry.span.stop) for entry in entries.values()):
+        require(first == end, "its entries overlap or leave a gap")
+        end = stop
+    if end > size:
+        raise FormatError(f"truncated buffer: it has {size} of {end} bytes")
+    require(end == size, f"{size - end} bytes follow its last entry")
+
+    if is_ours:
+        return Header(_parse_object(member(metadata, STRUCTURE_KEY, str)), entries)
+    fields = [{"kind": "tensor", "values": name, "shape": entry.shape} for name, entry in entries.items()]
+    return Header({"kind": "record", "keys": list(entries), "fields": fields}, entries)
+
+
+def _parse_entry(name: str, entry: object, base: int) -> Entry:
+    code, shape = member(entry, "dtype", str), member(entry, "shape", list)
+    offsets = member(entry, "data_offsets", list)
+    require(len(shape) <= MAX_AXES + 1 and all(map(is_size, shape)), f"{name!r} has a bad shape")
+    require(len(offsets) == 2 and all(map(is_size, offsets)), f"{name!r} has bad offsets")
+    if code == "F4" and shape and shape[-1] % 2 == 0:  # PyTorch counts these in pairs
+        dtype, shape = torch.float4_e2m1fn_x2, [*shape[:-1], shape[-1] // 2]
+    elif code in TORCH_DTYPES:
+        dtype = TORCH_DTYPES[code]
+    else:
+        raise FormatError(f"{name!r} has the unsupported dtype {code!r:.20}")
+    start, stop = offsets
+    require(stop - start == math.prod(shape) * dtype.itemsize, f"{name!r} has the wrong size for its shape")
+    return Entry(dtype, shape, slice(base + start, base + stop))
+
+
+def _parse_object(text: bytes | str) -> dict[str, Any]:
+    try:
+        value = json.loads(text.decode() if isinstance(text, bytes) else text)
+    except (ValueError, RecursionError) as error:
+        raise FormatError(f"corrupt buffer: its header is not valid JSON ({error})") from None
+    require(isinstance(value, dict), "its header is not a JSON object")
+    return value

@@ -1,0 +1,186 @@
+"""A batch in one buffer."""
+
+from collections.abc import Callable, Hashable, Iterable
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ._decode import Decoder
+from ._encode import encode
+from ._format import BYTE, SEQUENCES, member
+from ._header import Header, read_header
+from ._ragged import Column, jagged_axis, split_jagged
+from ._records import Record, rebuild
+from ._regions import allocate_bytes
+from ._rows import Rows, as_path, take_rows
+from ._writer import check_bytes
+
+
+class Packed:
+    """A batch in one buffer, which is also a valid safetensors file.
+
+    Args:
+        buffer: A 1-D uint8 tensor or anything bytes-like. It is shared if it is writable and copied if
+            not, so that the tensors made from it can always be written to.
+
+    Attributes:
+        buffer: The bytes, as a 1-D uint8 tensor.
+    """
+
+    def __init__(self, buffer: Any) -> None:
+        if isinstance(buffer, Tensor):
+            check_bytes(buffer, "the buffer")
+            self.buffer = buffer
+        else:
+            self.buffer, self._header = _adopt(buffer)
+        self._offsets: dict[Any, Tensor] = {}
+
+    def to(self, device: torch.device | str | int, non_blocking: bool = False) -> "Packed":
+        """Return the batch on `device`, moved in one transfer."""
+        return self._moved(self.buffer.to(torch.device(device), non_blocking=non_blocking))
+
+    def pin_memory(self) -> "Packed":
+        """Return the batch in page-locked memory."""
+        return self._moved(self.buffer.pin_memory())
+
+    def select(self, fields: Iterable[Hashable] | None = None, rows: Rows | None = None) -> "Packed":
+        """Return a new buffer that holds only some fields and rows.
+
+        Args:
+            fields: Keys of the batch, or of each row if the batch is a list of dicts.
+            rows: A slice, indices or a mask. It applies to every list and to the first axis of every tensor
+                and array. Other values are kept as they are.
+
+        >>> packed = pack({"text": ["a", "b", "c"], "score": [1, 2, 3]})
+        >>> unpack(packed.select(["text"], rows=[2, 0]))
+        {'text': ['c', 'a']}
+        """
+        batch = unpack_to_repack(self, fields)
+        return pack(batch if rows is None else take_rows(batch, rows)).to(self.buffer.device)
+
+    def jagged(self, field: Hashable) -> Tensor:
+        """Return a field's rows as a jagged tensor: a view, if they differ along their first axis.
+
+        Args:
+            field: The key of a list of tensors or of a jagged tensor, or a tuple of keys that leads to one.
+
+        >>> pack({"ids": [torch.arange(3), torch.arange(1)]}).jagged("ids").offsets()
+        tensor([0, 3, 4])
+        """
+        decoder = self._decoder()
+        rows = self._ragged_field(decoder, field)
+        return rows if isinstance(rows, Tensor) else decoder.make_jagged(*rows.jagged_parts())
+
+    def padded(self, field: Hashable, value: float = 0) -> Tensor:
+        """Return a field's rows stacked in a new tensor, each padded at its end with `value`.
+
+        Args:
+            field: As for `jagged`. Its rows may differ along any number of axes.
+            value: What fills the gaps.
+
+        >>> pack({"ids": [torch.arange(3), torch.arange(1)]}).padded("ids", value=-1).tolist()
+        [[0, 1, 2], [0, -1, -1]]
+        """
+        rows = self._ragged_field(self._decoder(), field)
+        if isinstance(rows, Column):
+            return rows.padded(value)
+        (values, offsets), axis = split_jagged(rows), jagged_axis(rows)
+        column = Column.along_first_axis(values.movedim(axis - 1, 0), offsets.diff().numpy())
+        return column.padded(value).movedim(1, axis).contiguous()
+
+    def __repr__(self) -> str:
+        return f"Packed({len(self.buffer)} bytes on {self.buffer.device})"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Packed, (self.buffer,)
+
+    @cached_property
+    def _header(self) -> Header:
+        return read_header(lambda span: self.buffer[span].cpu().numpy().tobytes(), len(self.buffer))
+
+    def _decoder(self, build: Callable[[Record], Any] = rebuild) -> Decoder:
+        return Decoder(self.buffer, self._header, self._offsets, build)
+
+    def _moved(self, buffer: Tensor) -> "Packed":
+        if buffer is self.buffer:
+            return self
+        moved = Packed(buffer)
+        if self.buffer.is_cpu:
+            moved._header = self._header  # spares the accelerator a round trip
+        return moved
+
+    def _ragged_field(self, decoder: Decoder, field: Hashable) -> Column | Tensor:
+        node, count = decoder.find(self._header.structure, as_path(field))
+        kind = member(node, "kind", str)
+        if count is None and kind == "jagged":
+            return decoder.jagged(node, 1)[0]
+        if count == 0:  # an empty list has no dtype
+            return Column(torch.empty(0, device=self.buffer.device), np.empty((0, 1), np.int64))
+        if count is None or kind != "tensor":
+            raise ValueError(
+                f"{field!r} is neither a jagged tensor nor a list of tensors of one dtype and rank"
+            )
+        return decoder.tensors(node, count)
+
+
+def pack(batch: object, out: Tensor | None = None) -> Packed:
+    """Copy a batch into one buffer.
+
+    Args:
+        batch: Any nesting of dicts, lists, tuples, named tuples and dataclasses over tensors, NumPy arrays,
+            strings, bytes, numbers and None.
+        out: A 1-D uint8 tensor to reuse, of which the result is the start. By default the buffer is new, on
+            the accelerator if any of the tensors is.
+
+    Raises:
+        TypeError: If the batch holds anything else. The message gives its path.
+
+    >>> unpack(pack({"ids": [torch.arange(2), torch.arange(1)], "step": 7}))
+    {'ids': [tensor([0, 1]), tensor([0])], 'step': 7}
+    """
+    return Packed(encode(batch, out))
+
+
+def unpack(packed: Any) -> Any:
+    """Return the batch in a `Packed`, a uint8 tensor or anything bytes-like. Its tensors are views.
+
+    Raises:
+        FormatError: If the buffer is truncated, corrupt or from a newer release.
+    """
+    packed = packed if isinstance(packed, Packed) else Packed(packed)
+    return packed._decoder().column(packed._header.structure, 1)[0]
+
+
+def unpack_to_repack(packed: Packed, fields: Iterable[Hashable] | None = None) -> Any:
+    """Unpack some fields, leaving records in pieces so that their types survive without being registered."""
+    decoder, root = packed._decoder(lambda record: record), packed._header.structure
+    if fields is None:
+        return decoder.column(root, 1)[0]
+    keys = [fields] if isinstance(fields, str) else list(dict.fromkeys(fields))
+    node, count = decoder.find(root, ())
+    if count != 0 and node["kind"] != "record":
+        raise ValueError("fields can be selected only from a dict, or from a list of dicts with like keys")
+    if count is None:
+        return decoder.records(node, 1, 1, keys)[0]
+    return SEQUENCES[root["kind"]](decoder.records(node, count, 2, keys) if count else [])
+
+
+def as_packed(batch: object) -> Packed:
+    return batch if isinstance(batch, Packed) else pack(batch)
+
+
+def _adopt(data: Any) -> tuple[Tensor, Header]:
+    try:
+        view = memoryview(data)
+    except TypeError:
+        raise TypeError(f"expected a Packed, a uint8 tensor or bytes, not {type(data).__name__}") from None
+    array = np.frombuffer(view if view.c_contiguous else view.tobytes(), BYTE)
+    header = read_header(lambda span: array[span].tobytes(), len(array))
+    if array.flags.writeable:
+        return torch.from_numpy(array), header
+    buffer = allocate_bytes(len(array), torch.device("cpu"))
+    buffer.numpy()[:] = array
+    return buffer, header

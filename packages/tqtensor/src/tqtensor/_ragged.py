@@ -1,0 +1,106 @@
+"""Tensors of unequal shapes, as rows, as a jagged tensor, or padded."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+Sizes = np.ndarray[Any, np.dtype[np.int64]]
+
+
+@dataclass(slots=True)
+class Column:
+    """Rows laid end to end in the flat `values`, with the shape of each in a row of `shapes`."""
+
+    values: Tensor
+    shapes: Sizes
+
+    @classmethod
+    def along_first_axis(cls, values: Tensor, lengths: Sizes) -> "Column":
+        shapes = np.tile(np.array(values.shape, np.int64), (len(lengths), 1))
+        shapes[:, 0] = lengths
+        return cls(values.reshape(-1), shapes)
+
+    def rows(self) -> list[Tensor]:
+        if len(self.shapes) == 1:
+            return [self.values.view(self.shapes[0].tolist())]
+        if not self.shapes.shape[1]:
+            return list(self.values.unbind())
+        if not any(ragged_axes(self.shapes)):
+            return list(self._joined().split_with_sizes(self.shapes[:, 0].tolist()))
+        flat = self.values.split_with_sizes(self.shapes.prod(1).tolist())
+        return list(map(Tensor.view, flat, self.shapes.tolist()))
+
+    def jagged_parts(self) -> tuple[Tensor, Sizes, int]:
+        """Return the values, offsets and ragged axis of a jagged tensor of these rows."""
+        axis, *others = ragged_axes(self.shapes) or [0]
+        if others or not self.shapes.shape[1]:
+            raise ValueError("a jagged tensor needs rows that have an axis and differ along only one")
+        values = torch.cat(self.rows(), axis) if axis else self._joined()
+        return values, offsets_of(self.shapes[:, axis]), axis + 1
+
+    def padded(self, value: float) -> Tensor:
+        count, longest = len(self.shapes), self.shapes.max(0, initial=0).tolist()
+        out = self.values.new_full((count, *longest), value)
+        if not self.values.numel():
+            return out
+        if not longest or any(ragged_axes(self.shapes)):
+            for target, row in zip(out, self.rows(), strict=True):
+                target[tuple(map(slice, row.shape))] = row
+            return out
+        # Positions are worked out on the host, because a mask would make an accelerator synchronise.
+        lengths = self.shapes[:, 0]
+        offsets = offsets_of(lengths)
+        positions = np.repeat(np.arange(count) * longest[0] - offsets[:-1], lengths) + np.arange(offsets[-1])
+        index = torch.from_numpy(positions).to(out.device, non_blocking=True)
+        as_integers(out.flatten(0, 1)).index_copy_(0, index, as_integers(self._joined()))
+        return out
+
+    def _joined(self) -> Tensor:
+        return self.values.view(int(self.shapes[:, 0].sum()), *self.shapes[0, 1:].tolist())
+
+
+def ragged_axes(shapes: Sizes) -> list[int]:
+    return np.flatnonzero((shapes != shapes[:1]).any(0)).tolist()
+
+
+def offsets_of(lengths: Sizes) -> Sizes:
+    return np.concatenate([[0], lengths.cumsum()])
+
+
+def as_integers(tensor: Tensor) -> Tensor:
+    """View the bits as signed integers, since indexing lacks kernels for several dtypes."""
+    dtypes = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+    return tensor.resolve_conj().resolve_neg().view(dtypes.get(tensor.itemsize, tensor.dtype))
+
+
+def is_jagged(value: object) -> bool:
+    return isinstance(value, Tensor) and value.layout is torch.jagged
+
+
+def jagged_axis(tensor: Tensor) -> int:
+    return next(axis for axis, size in enumerate(tensor.shape) if not isinstance(size, int))
+
+
+def split_jagged(tensor: Any, rows: Sizes | slice = slice(None)) -> tuple[Tensor, Tensor]:
+    """Return the values and host offsets of some rows of a jagged tensor, without any holes."""
+    values, offsets, axis = tensor.values(), tensor.offsets().cpu(), jagged_axis(tensor) - 1
+    lengths = offsets.diff() if tensor.lengths() is None else tensor.lengths().cpu()
+    starts, lengths = offsets.numpy()[:-1][rows], lengths.numpy()[rows]
+    compact = offsets_of(lengths)
+    if np.array_equal(starts, compact[:-1]):
+        values = values.narrow(axis, 0, int(compact[-1]))
+    else:
+        spans = zip(starts.tolist(), lengths.tolist(), strict=True)
+        values = torch.cat([values.narrow(axis, *span) for span in spans], axis)
+    return values, torch.from_numpy(compact).to(offsets.dtype)
+
+
+def make_jagged(values: Tensor, offsets: Tensor, axis: int, lengths: Sizes) -> Tensor:
+    # Without these bounds PyTorch pads to the length of all the rows together.
+    shortest, longest = (int(lengths.min()), int(lengths.max())) if len(lengths) else (0, 0)
+    return torch.nested.nested_tensor_from_jagged(
+        values, offsets, jagged_dim=axis, min_seqlen=shortest, max_seqlen=longest
+    )

@@ -1,0 +1,115 @@
+"""What the rows of a batch are, and how to take some of them or share them out."""
+
+import heapq
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ._format import MAX_DEPTH
+from ._ragged import Sizes, as_integers, is_jagged, jagged_axis, make_jagged, split_jagged
+from ._records import Record, as_record, pick
+
+Rows = slice | Sequence[int] | Tensor | np.ndarray[Any, Any]
+
+
+def count_rows(batch: object) -> int:
+    """Return the number of rows, on which every field that has rows must agree."""
+    paths: dict[int, str] = {}
+    _map_columns(batch, lambda column, path: paths.setdefault(_length(column), path))
+    if not paths:
+        raise ValueError("the batch has no rows: it holds no list, tensor or array")
+    if len(paths) > 1:
+        counts = ", ".join(f"{path} has {count}" for count, path in paths.items())
+        raise ValueError(f"the fields differ in their number of rows: {counts}")
+    return next(iter(paths))
+
+
+def take_rows(batch: object, rows: Rows) -> Any:
+    """Return some rows of a batch, ready to pack."""
+    index = rows.cpu().numpy() if isinstance(rows, Tensor) else rows
+    index = list(index) if isinstance(index, tuple) else index
+    positions = np.arange(count_rows(batch))[index]
+    if positions.ndim != 1:
+        raise TypeError("rows must be a slice, a 1-D sequence of indices or a mask")
+    return _map_columns(batch, lambda column, _: _take(column, positions), len(positions))
+
+
+def share_rows(batch: object, parts: int, balance: object) -> Sequence[Rows]:
+    """Share the rows out evenly: by their number, or by their lengths in the field `balance`."""
+    count = count_rows(batch)
+    if balance is None:
+        return np.array_split(np.arange(count), parts)
+    costs = _row_lengths(batch, balance)
+    shares: list[list[int]] = [[] for _ in range(parts)]
+    loads = [(0, 0, part) for part in range(parts)]
+    for row in sorted(range(count), key=costs.__getitem__, reverse=True):
+        load, held, part = loads[0]
+        shares[part].append(row)
+        heapq.heapreplace(loads, (load + costs[row], held + 1, part))
+    return [sorted(share) for share in shares]
+
+
+def as_path(field: object) -> tuple[Any, ...]:
+    return field if isinstance(field, tuple) else (field,)
+
+
+def _row_lengths(batch: Any, field: object) -> list[int]:
+    def follow(value: Any) -> Any:
+        for key in as_path(field):
+            record = as_record(value)
+            [value] = pick(record.fields if record else {}, [key])
+        return value
+
+    column = list(map(follow, batch)) if isinstance(batch, list) else follow(batch)
+    if is_jagged(column):
+        return split_jagged(column)[1].diff().tolist()
+    if not _has_rows(column) or not all(_has_rows(row) or isinstance(row, str | bytes) for row in column):
+        raise ValueError(f"cannot balance by {field!r}: it does not hold a sequence for each row")
+    return list(map(_length, column))
+
+
+def _map_columns(batch: object, function: Callable[[Any, str], Any], count: int | None = None) -> Any:
+    """Apply `function` to each field that has rows, which leaves `count` of them."""
+
+    def visit(value: Any, path: str, depth: int) -> Any:
+        if depth > MAX_DEPTH:
+            raise ValueError(f"{path} is nested more than {MAX_DEPTH} deep")
+        if record := as_record(value):
+            fields = {key: visit(item, f"{path}[{key!r}]", depth + 1) for key, item in record.fields.items()}
+            return Record(record.type_name, fields, _resized(record.state, count))
+        if type(value) is tuple and not depth:  # (inputs, targets)
+            return tuple(visit(item, f"{path}[{at}]", 1) for at, item in enumerate(value))
+        return function(value, path) if _has_rows(value) else value
+
+    return visit(batch, "batch", 0)
+
+
+def _resized(state: Any, count: int | None) -> Any:
+    """Keep a TensorDict's batch size in step with its rows."""
+    if count is None or not isinstance(state, dict) or not state.get("batch_size"):
+        return state
+    return state | {"batch_size": torch.Size([count, *state["batch_size"][1:]])}
+
+
+def _has_rows(value: object) -> bool:
+    return type(value) in (list, tuple) or (isinstance(value, Tensor | np.ndarray) and value.ndim > 0)
+
+
+def _length(column: Any) -> int:
+    return column.size(0) if isinstance(column, Tensor) else len(column)
+
+
+def _take(column: Any, rows: Sizes) -> Any:
+    if isinstance(column, list | tuple):
+        return type(column)(map(column.__getitem__, rows.tolist()))
+    if is_jagged(column):
+        values, offsets = split_jagged(column, rows)
+        return make_jagged(values, offsets.to(values.device), jagged_axis(column), offsets.diff().numpy())
+    if len(rows) and (np.diff(rows) == 1).all():
+        return column[rows[0] : rows[-1] + 1]  # a view, so that packing makes the only copy
+    if isinstance(column, np.ndarray):
+        return column[rows]
+    return as_integers(column).index_select(0, torch.from_numpy(rows).to(column.device)).view(column.dtype)
