@@ -1,0 +1,5 @@
+"""The built-in fusions, one a file. Importing one registers it."""
+
+from . import gradient_add, linear_add
+
+__all__ = ["gradient_add", "linear_add"]

@@ -1,0 +1,66 @@
+"""Operations that let tensors enter and leave a pipeline part of the way through."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from torch import Tensor
+
+from ..op import BackwardResult, BasicOperation, ForwardResult, OperationContext
+
+
+class AddExtraInput(BasicOperation):
+    """Add the pipeline's next extra input, which has the same shape.
+
+    `in_place` is accepted and ignored: fusions add in place where the buffer is the pipeline's own.
+    """
+
+    num_extra_inputs = 1
+    transparent = True
+    addend_name = "the extra input"
+
+    def __init__(self, *, in_place: bool = False) -> None:
+        super().__init__()
+
+    def prepare(self, ctx: OperationContext, x: Tensor, addend: Tensor) -> None:
+        """Check the operands and fill `ctx`. A forward fusion calls this too."""
+        if x.shape != addend.shape:
+            raise ValueError(
+                f"cannot add {self.addend_name} of shape {tuple(addend.shape)} to shape {tuple(x.shape)}"
+            )
+        ctx.input_dtype = x.dtype
+
+    def fuser_forward(
+        self, basic_op_ctxs: Sequence[OperationContext], input_: Tensor, **call: Any
+    ) -> ForwardResult:
+        ((addend,),) = call["basic_op_extra_inputs"]
+        self.prepare(basic_op_ctxs[0], input_, addend)
+        return input_ + addend, [()]
+
+    def fuser_backward(
+        self, basic_op_ctxs: Sequence[OperationContext], grad_output: Tensor, **call: Any
+    ) -> BackwardResult:
+        return grad_output, [()], [(grad_output,)]
+
+
+class MakeExtraOutput(BasicOperation):
+    """Pass the input on, and also return it as the pipeline's next extra output.
+
+    `in_place` is accepted and ignored, as by `AddExtraInput`.
+    """
+
+    num_extra_outputs = 1
+    transparent = True
+
+    def __init__(self, *, in_place: bool = False) -> None:
+        super().__init__()
+
+    def fuser_forward(
+        self, basic_op_ctxs: Sequence[OperationContext], input_: Tensor, **call: Any
+    ) -> ForwardResult:
+        return input_, [(input_,)]
+
+    def fuser_backward(
+        self, basic_op_ctxs: Sequence[OperationContext], grad_output: Tensor, **call: Any
+    ) -> BackwardResult:
+        ((grad_extra,),) = call["basic_op_grad_extra_outputs"]
+        return grad_output + grad_extra, [()], [()]

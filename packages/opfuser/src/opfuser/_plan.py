@@ -1,0 +1,78 @@
+"""Decide what runs in each direction for a run of basic operations."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from ._registry import FusionFunction, Fusions, encloses_skip
+from ._steps import basic_ops_of
+from .op import BasicOperation, FusedOperation, FusibleOperation
+
+
+class Step(NamedTuple):
+    """An operation, and the positions of the basic operations that it stands for."""
+
+    op: FusibleOperation
+    start: int
+    stop: int
+
+
+class Plan:
+    """The steps of both passes. It depends on no shape, dtype or device.
+
+    Args:
+        ops: The basic operations.
+        first_trained: The position of the first one that a gradient has to reach.
+        fusions: The fusions to try.
+    """
+
+    def __init__(self, ops: Sequence[BasicOperation], first_trained: int, fusions: Fusions) -> None:
+        self.fusions = fusions
+        joint = _steps(_fuse(ops, fusions.joint), 0)
+        trained = [step for step in joint if step.stop > first_trained]
+        self.backward_start = trained[0].start if trained else len(ops)
+
+        forward = _fuse([step.op for step in joint], fusions.forward)
+        backward = _fuse([step.op for step in trained], fusions.backward)
+        self.forward = _steps(_implementing("fuser_forward", forward), 0)
+        self.backward = _steps(_implementing("fuser_backward", backward), self.backward_start)
+        # Second derivatives enter between any two operations, so they cannot use backward fusions.
+        self.unfused_backward = trained
+        self.opaque = [step.op for step in trained if step.op.is_fused_op or not step.op.transparent]
+        self.reads_modules = not all(step.op.transparent for step in self.backward)
+        # What a joint fusion saves is its own business, so nothing can be recomputed from it.
+        self.recomputable = {
+            step.start for step in trained if isinstance(step.op, BasicOperation) and step.op.recomputable
+        }
+
+
+def _fuse(ops: Sequence[FusibleOperation], functions: Sequence[FusionFunction]) -> list[FusibleOperation]:
+    ops = list(ops)
+    expected = _flatten(ops)
+    for function in functions:
+        ops = list(function(ops) or ())
+        valid = all(isinstance(op, (BasicOperation, FusedOperation)) for op in ops)
+        if not valid or _flatten(ops) != expected:
+            raise RuntimeError(f"the fusion {function!r} must return the operations it was given, in order")
+        if any(encloses_skip(basic_ops_of(op)) for op in ops):
+            raise RuntimeError(f"the fusion {function!r} must not cover both ends of a Residual")
+    return ops
+
+
+def _flatten(ops: Sequence[FusibleOperation]) -> list[BasicOperation]:
+    return [basic for op in ops for basic in basic_ops_of(op)]
+
+
+def _implementing(method: str, ops: Sequence[FusibleOperation]) -> list[FusibleOperation]:
+    """Take apart the fused operations that lack `method`."""
+    missing = getattr(FusedOperation, method)
+    return [
+        part for op in ops for part in (basic_ops_of(op) if getattr(type(op), method) is missing else [op])
+    ]
+
+
+def _steps(ops: Sequence[FusibleOperation], start: int) -> list[Step]:
+    steps = []
+    for op in ops:
+        steps.append(Step(op, start, start + len(basic_ops_of(op))))
+        start = steps[-1].stop
+    return steps

@@ -1,0 +1,104 @@
+"""Run one pass of one operation, basic or fused, and hold it to its contract."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .op import BackwardResult, BasicOperation, ForwardResult, FusibleOperation, Gradients, OperationContext
+
+
+def basic_ops_of(op: FusibleOperation) -> Sequence[BasicOperation]:
+    return (op,) if isinstance(op, BasicOperation) else op.basic_ops  # type: ignore[return-value]
+
+
+def new_context(
+    parameters: Sequence[Tensor], input_requires_grad: bool, requires_grad: bool
+) -> OperationContext:
+    ctx = OperationContext()
+    ctx.requires_grad = requires_grad
+    ctx.input_requires_grad = input_requires_grad
+    ctx.parameters = parameters
+    ctx.parameters_require_grad = [requires_grad and parameter.requires_grad for parameter in parameters]
+    ctx.parameter_shapes = [parameter.shape for parameter in parameters]
+    return ctx
+
+
+def run_forward(
+    op: FusibleOperation,
+    contexts: Sequence[OperationContext],
+    x: Tensor,
+    extra_inputs: Sequence[Sequence[Tensor]],
+    kwargs: Sequence[dict[str, Any]],
+) -> ForwardResult:
+    contexts[0].input_shape, contexts[0].input_dtype = x.shape, x.dtype
+    for ctx, tensors in zip(contexts, extra_inputs, strict=True):
+        ctx.extra_input_shapes = [tensor.shape for tensor in tensors]
+    output, extra_outputs = op.fuser_forward(
+        contexts,
+        x,
+        basic_op_extra_inputs=extra_inputs,
+        prev_op_grad_output_quantizer=None,
+        next_op_input_quantizer=None,
+        basic_op_kwargs=kwargs,
+    )
+    if not isinstance(output, Tensor):
+        raise RuntimeError(f"{type(op).__name__} returned a {type(output).__name__} in place of a tensor")
+    extra_outputs = [tuple(tensors) for tensors in extra_outputs]
+    counts = [len(tensors) for tensors in extra_outputs]
+    declared = [basic.num_extra_outputs for basic in basic_ops_of(op)]
+    if counts != declared:
+        raise RuntimeError(f"{type(op).__name__} returned {counts} extra outputs, but declares {declared}")
+    return output, extra_outputs
+
+
+def run_backward(
+    op: FusibleOperation,
+    contexts: Sequence[OperationContext],
+    grad_output: Tensor,
+    grad_extra_outputs: Sequence[Sequence[Tensor]],
+) -> BackwardResult:
+    grad_input, grad_parameters, grad_extra_inputs = op.fuser_backward(
+        contexts, grad_output, basic_op_grad_extra_outputs=grad_extra_outputs
+    )
+    first = contexts[0]
+    if not first.input_requires_grad:
+        grad_input = None
+    elif grad_input is None:
+        raise RuntimeError(f"{type(op).__name__} returned no gradient for its input, which requires one")
+    elif first.input_shape is not None:
+        _check_gradient(op, "input", grad_input, first.input_shape)
+    if grad_input is not None and first.input_dtype not in (None, grad_input.dtype):
+        grad_input = grad_input.to(first.input_dtype)  # As autograd does between two nodes.
+    return (
+        grad_input,
+        _checked(op, "parameter", grad_parameters, [ctx.parameter_shapes for ctx in contexts]),
+        _checked(op, "extra input", grad_extra_inputs, [ctx.extra_input_shapes for ctx in contexts]),
+    )
+
+
+def _checked(
+    op: FusibleOperation, kind: str, groups: Iterable[Gradients], shapes: Sequence[Sequence[torch.Size]]
+) -> list[Gradients]:
+    result: list[Gradients] = []
+    for group in groups:
+        if group is None or isinstance(group, Tensor):
+            raise RuntimeError(f"{type(op).__name__} must return its {kind} gradients in a list")
+        result.append(tuple(group))
+    counts, expected = [len(group) for group in result], [len(group) for group in shapes]
+    if counts != expected:
+        raise RuntimeError(f"{type(op).__name__} returned {counts} {kind} gradients, expected {expected}")
+    for gradients, group_shapes in zip(result, shapes, strict=True):
+        for gradient, shape in zip(gradients, group_shapes, strict=True):
+            if gradient is not None:
+                _check_gradient(op, kind, gradient, shape)
+    return result
+
+
+def _check_gradient(op: FusibleOperation, kind: str, gradient: Tensor, shape: torch.Size) -> None:
+    if not isinstance(gradient, Tensor) or gradient.shape != shape:
+        found = f"shape {tuple(gradient.shape)}" if isinstance(gradient, Tensor) else type(gradient)
+        raise RuntimeError(
+            f"{type(op).__name__} returned a gradient of {found} for its {kind} of shape {tuple(shape)}"
+        )

@@ -1,0 +1,203 @@
+"""The classes that operations and fusions derive from."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+Gradients = Sequence[Tensor | None]
+ForwardResult = tuple[Tensor, Sequence[Sequence[Tensor]]]
+BackwardResult = tuple[Tensor | None, Sequence[Gradients], Sequence[Gradients]]
+Parts = tuple[Sequence["BasicOperation"], Sequence[nn.Module], Sequence["BasicOperation"]]
+
+PASS_METHODS = ("op_forward", "op_backward", "fuser_forward", "fuser_backward")
+
+
+class OperationContext:
+    """What one call of a basic operation carries from its forward pass to its backward pass.
+
+    Tensors go through `save_for_backward`. Anything else can be set as an attribute.
+
+    Attributes:
+        requires_grad: Whether the backward pass will run at all.
+        input_requires_grad: Whether it has to return the input's gradient.
+        parameters_require_grad: The same for each parameter.
+        parameters: The operation's parameters in this call. Forward pass only.
+        saved_tensors: What `save_for_backward` was given. Backward pass only.
+    """
+
+    def __init__(self) -> None:
+        self.requires_grad = True
+        self.input_requires_grad = True
+        self.parameters_require_grad: Sequence[bool] = ()
+        self.parameters: Sequence[Tensor] = ()
+        self.to_save: tuple[Tensor | None, ...] | None = None
+        self.saved_tensors: tuple[Any, ...] = ()
+        # What the gradients are checked against. A fusion hides the inputs of all its ops but the first.
+        self.input_shape: torch.Size | None = None
+        self.input_dtype: torch.dtype | None = None
+        self.parameter_shapes: Sequence[torch.Size] = ()
+        self.extra_input_shapes: Sequence[torch.Size] = ()
+
+    def save_for_backward(self, *tensors: Tensor | None) -> None:
+        """Keep `tensors` until the backward pass, in sight of checkpointing and saved-tensor hooks."""
+        self.to_save = tensors
+
+
+class FusibleOperation(nn.Module):
+    """A module that a pipeline can merge with its neighbours into one autograd node.
+
+    Attributes:
+        transparent: A promise that both passes are differentiable PyTorch code, take parameters
+            from the context only, and save nothing but the input (first) and parameters. Second
+            derivatives need it. A subclass that overrides a pass has to promise again.
+    """
+
+    transparent = False
+    # Only a Sequential chooses. Everything else follows the pipeline around it.
+    recompute: str | None = None
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        if any(method in vars(cls) for method in PASS_METHODS):
+            for promise in ("transparent", "recomputable"):
+                setattr(cls, promise, vars(cls).get(promise, False))
+
+    def __init__(self, *args: Any) -> None:
+        from .fuser import Runner  # The fuser is built on this module.
+
+        super().__init__(*args)
+        self._runner = Runner()
+
+    @property
+    def is_fused_op(self) -> bool:
+        """Whether this stands for several basic operations."""
+        return not isinstance(self, BasicOperation)
+
+    def parts(self) -> Parts:
+        """What a call runs: basic operations of its own, child modules, and more of its own."""
+        raise NotImplementedError(f"{type(self).__name__} must derive from BasicOperation or FusedOperation")
+
+    def forward(self, input: Tensor, *extra_inputs: Tensor, **kwargs: Any) -> Any:
+        """Return the output, or `(output, *extra_outputs)` if there are extra outputs."""
+        return self._runner.run_module(self, input, extra_inputs, kwargs)
+
+    def fuser_forward(
+        self,
+        basic_op_ctxs: Sequence[OperationContext],
+        input_: Tensor,
+        *,
+        basic_op_extra_inputs: Sequence[Sequence[Tensor]],
+        prev_op_grad_output_quantizer: Any,
+        next_op_input_quantizer: Any,
+        basic_op_kwargs: Sequence[dict[str, Any]],
+    ) -> ForwardResult:
+        """Return the output and each basic operation's extra outputs, and write to no argument.
+
+        Each `basic_op_` argument has one entry per basic operation. The quantizers are None.
+        """
+        raise NotImplementedError(f"{type(self).__name__} has no forward pass")
+
+    def fuser_backward(
+        self,
+        basic_op_ctxs: Sequence[OperationContext],
+        grad_output: Tensor,
+        *,
+        basic_op_grad_extra_outputs: Sequence[Sequence[Tensor]],
+    ) -> BackwardResult:
+        """Return the gradients of the input, of each op's parameters, and of each op's extra inputs."""
+        raise NotImplementedError(f"{type(self).__name__} has no backward pass")
+
+
+class BasicOperation(FusibleOperation):
+    """One step of a pipeline, and the owner of that step's parameters.
+
+    Implement `op_forward` and `op_backward`. With extra inputs or outputs, set their numbers and
+    implement `fuser_forward` and `fuser_backward` instead.
+
+    Attributes:
+        recomputable: Whether `recompute_output` exists and is cheap next to a matrix product.
+    """
+
+    num_extra_inputs = 0
+    num_extra_outputs = 0
+    recomputable = False
+    # The two ends of a Residual pass their extra tensor to each other and not to the caller.
+    is_skip_end = False
+
+    def __init__(self) -> None:
+        super().__init__()
+
+    def parts(self) -> Parts:
+        return (self,), (), ()
+
+    @property
+    def owner(self) -> nn.Module:
+        """The module that holds this operation's parameters."""
+        return self
+
+    def parameter_tensors(self) -> Sequence[Tensor]:
+        """The tensors that `op_backward` returns gradients for: by default, `parameters()`."""
+        named = dict(self.named_parameters())
+        if any("parametrizations." in name for name in named):
+            raise RuntimeError(
+                f"{type(self).__name__} is parametrized, so its gradients are not those of its parameters: "
+                "override parameter_tensors() to return the tensors that it computes with"
+            )
+        return tuple(named.values())
+
+    def op_forward(self, ctx: OperationContext, input_: Tensor, **kwargs: Any) -> Tensor:
+        """Return the output. `kwargs` holds the caller's and the two quantizer arguments."""
+        raise NotImplementedError(f"{type(self).__name__} must implement op_forward")
+
+    def op_backward(self, ctx: OperationContext, grad_output: Tensor) -> tuple[Tensor | None, Gradients]:
+        """Return the input's gradient and one gradient per parameter, None where `ctx` wants none."""
+        raise NotImplementedError(f"{type(self).__name__} must implement op_backward")
+
+    def recompute_output(self, saved_tensors: Sequence[Any]) -> Tensor:
+        """Make the output again from what the forward pass saved."""
+        raise NotImplementedError(f"{type(self).__name__} must implement recompute_output")
+
+    def fuser_forward(
+        self, basic_op_ctxs: Sequence[OperationContext], input_: Tensor, **call: Any
+    ) -> ForwardResult:
+        output = self.op_forward(
+            basic_op_ctxs[0],
+            input_,
+            prev_op_grad_output_quantizer=call["prev_op_grad_output_quantizer"],
+            next_op_input_quantizer=call["next_op_input_quantizer"],
+            **call["basic_op_kwargs"][0],
+        )
+        return output, [()]
+
+    def fuser_backward(
+        self, basic_op_ctxs: Sequence[OperationContext], grad_output: Tensor, **call: Any
+    ) -> BackwardResult:
+        result = self.op_backward(basic_op_ctxs[0], grad_output)
+        if not isinstance(result, (tuple, list)) or len(result) != 2:
+            raise RuntimeError(
+                f"{type(self).__name__}.op_backward must return (input gradient, parameter gradients)"
+            )
+        return result[0], [result[1]], [()]
+
+
+class FusedOperation(FusibleOperation):
+    """Neighbouring basic operations run as one. It only borrows their parameters.
+
+    Implement `fuser_forward`, `fuser_backward` or both, and register the class as a fusion. In a
+    direction that is not implemented, the basic operations run one by one.
+    """
+
+    def __init__(self, basic_ops: Iterable[BasicOperation]) -> None:
+        super().__init__()
+        ops = list(basic_ops)
+        if not ops:
+            raise ValueError(f"{type(self).__name__} needs at least one basic operation")
+        for op in ops:
+            if not isinstance(op, BasicOperation):
+                raise TypeError(f"{type(self).__name__} takes basic operations, not {type(op).__name__}")
+        self.basic_ops: Any = nn.ModuleList(ops)
+
+    def parts(self) -> Parts:
+        return (), list(self.basic_ops), ()
