@@ -28,7 +28,7 @@ from ._format import (
 )
 from ._header import Entry, Header
 from ._ragged import Column, Sizes, make_jagged, offsets_of
-from ._records import Record, pick, rebuild
+from ._records import Record, has_fixed_fields, pick, rebuild
 from ._regions import view_as
 
 _BLOBS: dict[str, Callable[[bytes], Any]] = {
@@ -119,9 +119,9 @@ class Decoder:
         columns = [self.column(field, count, depth) for field in fields]
         rows = zip(*columns, strict=True) if columns else [()] * count
         dicts = [dict(zip(keys, row, strict=True)) for row in rows]
-        if "type" not in node:
+        name = member(node, "type", str) if "type" in node else None
+        if name is None or (only is not None and has_fixed_fields(name)):
             return dicts
-        name = member(node, "type", str)
         states = self.column(node["state"], count, depth) if "state" in node else [None] * count
         return [self.build(Record(name, *parts)) for parts in zip(dicts, states, strict=True)]
 

@@ -39,10 +39,13 @@ def load(path: str | os.PathLike[str]) -> Any:
     Raises:
         FormatError: If the file is truncated, corrupt or from a newer release.
     """
-    with open(path, "rb") as file:  # for Python's usual errors
+    with open(path, "rb") as file:
+        # Mapping the open file and not its name keeps a concurrent save from swapping it meanwhile.
+        opened = f"/dev/fd/{file.fileno()}"
+        name = opened if os.path.exists(opened) else os.fspath(path)
         size = os.fstat(file.fileno()).st_size
-    # Unlike Python's mmap, this holds no descriptor.
-    buffer = torch.from_file(os.fspath(path), shared=False, size=size, dtype=torch.uint8, device="cpu")
+        # Unlike Python's mmap, this holds no descriptor afterwards.
+        buffer = torch.from_file(name, shared=False, size=size, dtype=torch.uint8, device="cpu")
     try:
         return unpack(buffer)
     except FormatError as error:

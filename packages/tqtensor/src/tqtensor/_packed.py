@@ -27,7 +27,8 @@ class Packed:
             not, so that the tensors made from it can always be written to.
 
     Attributes:
-        buffer: The bytes, as a 1-D uint8 tensor.
+        buffer: The bytes, as a 1-D uint8 tensor. They are checked as they are read, so any method may raise
+            `FormatError`.
     """
 
     def __init__(self, buffer: Any) -> None:

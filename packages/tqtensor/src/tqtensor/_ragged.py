@@ -59,7 +59,7 @@ class Column:
         return out
 
     def _joined(self) -> Tensor:
-        return self.values.view(int(self.shapes[:, 0].sum()), *self.shapes[0, 1:].tolist())
+        return self.values.view(int(self.shapes[:, 0].sum()), *self.shapes[:1, 1:].flatten().tolist())
 
 
 def ragged_axes(shapes: Sizes) -> list[int]:

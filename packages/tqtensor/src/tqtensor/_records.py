@@ -1,6 +1,7 @@
 """Values with named fields: dicts, named tuples, dataclasses, and the containers of other libraries."""
 
 import dataclasses
+import importlib
 import sys
 from collections import OrderedDict
 from collections.abc import Callable
@@ -39,6 +40,8 @@ def register(cls: C, name: str | None = None) -> C:
     """
     if not isinstance(cls, type) or _field_names(cls) is None:
         raise TypeError(f"only named tuple classes and dataclasses can be registered, not {cls!r}")
+    if issubclass(cls, dict | list | set):
+        raise TypeError(f"{cls.__qualname__} is also a collection, so its fields alone would not rebuild it")
     name = name or _default_name(cls)
     if name in _BUILDERS:
         raise ValueError(f"the name {name!r} is reserved")
@@ -67,6 +70,10 @@ def splitter(cls: type) -> Callable[[Any], Record] | None:
 def as_record(value: object) -> Record | None:
     split = splitter(type(value))
     return split(value) if split else None
+
+
+def has_fixed_fields(type_name: str) -> bool:
+    return type_name not in _BUILDERS
 
 
 def pick(fields: dict[Any, Any], keys: list[Any]) -> list[Any]:
@@ -110,15 +117,7 @@ def _default_name(cls: type) -> str:
 
 
 def _tensordict() -> Any:
-    import tensordict
-
-    return tensordict
-
-
-def _build_batch_encoding(fields: dict[Any, Any], state: Any) -> Any:
-    from transformers import BatchEncoding
-
-    return BatchEncoding(fields, n_sequences=state["n_sequences"])
+    return importlib.import_module("tensordict")
 
 
 _SPLITTERS: dict[str, Callable[[Any], tuple[dict[Any, Any], Any]]] = {
@@ -136,5 +135,7 @@ _BUILDERS: dict[str | None, Callable[[dict[Any, Any], Any], Any]] = {
         data=state["data"], batch_size=state["batch_size"]
     ),
     "NonTensorStack": lambda fields, _: _tensordict().NonTensorStack(*fields["items"]),
-    "BatchEncoding": _build_batch_encoding,
+    "BatchEncoding": lambda fields, state: importlib.import_module("transformers").BatchEncoding(
+        fields, n_sequences=state["n_sequences"]
+    ),
 }

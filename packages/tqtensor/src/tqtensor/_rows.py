@@ -31,7 +31,7 @@ def take_rows(batch: object, rows: Rows) -> Any:
     """Return some rows of a batch, ready to pack."""
     index = rows.cpu().numpy() if isinstance(rows, Tensor) else rows
     index = list(index) if isinstance(index, tuple) else index
-    positions = np.arange(count_rows(batch))[index]
+    positions = np.array(np.arange(count_rows(batch))[index])
     if positions.ndim != 1:
         raise TypeError("rows must be a slice, a 1-D sequence of indices or a mask")
     return _map_columns(batch, lambda column, _: _take(column, positions), len(positions))

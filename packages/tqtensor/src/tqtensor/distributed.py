@@ -159,7 +159,7 @@ class _Wire:
         return _Message(Packed(buffer.to(_CPU if is_cpu else _accelerator())), bool(failed))
 
     def _route(self, is_cpu: bool) -> torch.device:
-        """Return the device through which a buffer travels. NCCL cannot send host memory, and gloo only that."""
+        """Return the device that a buffer travels on: gloo sends only host memory, and NCCL none."""
         has_accelerator_backend = any(
             kind != "cpu" and name != "gloo" for kind, name in self.backends.items()
         )

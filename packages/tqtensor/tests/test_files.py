@@ -1,0 +1,103 @@
+import os
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+from batches import assert_same, join_file, random_batch
+
+from tqtensor import FormatError, load, pack, save
+
+posix_only = pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX files")
+
+
+@pytest.fixture
+def path(tmp_path):
+    return tmp_path / "batch.safetensors"
+
+
+def test_round_trip(path):
+    for seed in range(10):
+        save(pack(random_batch(seed)) if seed % 2 else random_batch(seed), str(path))
+        assert_same(load(path), random_batch(seed))
+    assert os.listdir(path.parent) == [path.name]
+
+
+@posix_only
+def test_loaded_tensors_and_the_file_are_independent(path):
+    save(torch.zeros(5000), path)
+    first, second = load(path), load(path)
+    first += 1
+    assert not load(path).any()
+    save(torch.ones(1), path)
+    assert not second.any()
+
+
+@posix_only
+def test_readers_see_only_whole_files(path):
+    save(torch.zeros(0), path)
+    with ThreadPoolExecutor(1) as pool:
+        writer = pool.submit(lambda: [save(torch.full((size,), size), path) for size in [9000, 3] * 15])
+        while not writer.done():
+            tensor = load(path)
+            assert (tensor == len(tensor)).all()
+        writer.result()
+
+
+@posix_only
+def test_a_failed_write_loses_nothing(path):
+    import resource
+
+    save("old", path)
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (2**20, limits[1]))
+    try:
+        with pytest.raises(OSError, match=r"too large.*batch\.safetensors'"):
+            save(torch.zeros(2**20), path)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert (load(path), os.listdir(path.parent)) == ("old", [path.name])
+
+
+@posix_only
+def test_saving_keeps_links_and_permissions(path):
+    save(1, path)
+    path.chmod(0o400)
+    (link := path.with_name("latest")).symlink_to(path)
+    save(2, link)
+    assert (load(path), link.is_symlink(), path.stat().st_mode & 0o777) == (2, True, 0o400)
+
+
+@posix_only
+def test_loaded_batches_hold_no_descriptors(path):
+    save(torch.ones(3), path)
+    before = len(os.listdir("/dev/fd"))
+    kept = [load(path) for _ in range(20)]
+    assert len(os.listdir("/dev/fd")) < before + len(kept) // 2
+
+
+@posix_only
+def test_a_sparse_file_beyond_4_gib(path):
+    size = 2**32 + 8
+    entries = {
+        "big": {"dtype": "U8", "shape": [size], "data_offsets": [0, size]},
+        "last": {"dtype": "U8", "shape": [1], "data_offsets": [size, size + 1]},
+    }
+    with open(path, "wb") as file:
+        file.write(join_file(entries))
+        file.seek(size, os.SEEK_CUR)
+        file.write(b"\7")
+    batch = load(path)
+    path.unlink()
+    assert (len(batch["big"]), batch["last"].item()) == (size, 7)
+
+
+def test_errors_name_the_file(path):
+    with pytest.raises(FileNotFoundError, match=path.name):
+        load(path)
+    with pytest.raises(FileNotFoundError, match=path.name):
+        save(1, path / "below")
+    for content in (b"", b"plain text, not a batch"):
+        path.write_bytes(content)
+        with pytest.raises(FormatError, match=path.name):
+            load(path)
