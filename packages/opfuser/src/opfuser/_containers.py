@@ -12,7 +12,7 @@ from .fuser import DEFAULT_RECOMPUTE, check_recompute
 from .op import FusibleOperation, Parts
 
 
-class Sequential(FusibleOperation, nn.Sequential):  # type: ignore[misc]
+class Sequential(FusibleOperation, nn.Sequential):
     """`torch.nn.Sequential`, with each run of opfuser's operations fused into one autograd node.
 
     A call takes the input and then the operations' extra inputs, in order. It returns the output,
@@ -42,7 +42,7 @@ class Sequential(FusibleOperation, nn.Sequential):  # type: ignore[misc]
     # The inherited versions of these would lose the fusion or the recompute mode.
 
     def __getitem__(self, index: int | slice) -> Any:
-        found = super().__getitem__(index)
+        found: Any = super().__getitem__(index)
         if isinstance(index, slice):
             found.recompute = self.recompute
         return found

@@ -10,7 +10,7 @@ from torch import Tensor
 from ._modes import Autocast
 from ._plan import Plan
 from ._private import bindings, rebound, take_saved_tensors
-from ._steps import run_backward, run_forward
+from ._steps import refuse_second_derivatives, run_backward, run_forward
 from ._tape import Player, Recorder
 from ._wiring import Wiring
 from .op import BasicOperation, Gradients, OperationContext
@@ -46,7 +46,8 @@ class Pipeline(torch.autograd.Function):
 
         node.slots, node.intermediate_positions = recorder.slots, list(intermediates)
         node.output_types = [(output.shape, output.dtype, output.device) for output in outputs]
-        node.bindings, parameters = [], inputs[:0]
+        node.bindings = []
+        parameters: Sequence[Tensor] = ()
         if call.plan.reads_modules:
             # A user's backward pass reads `self.weight`, which by then may name another tensor, or
             # have been written. Saving the parameters makes autograd notice a write.
@@ -63,11 +64,8 @@ class Pipeline(torch.autograd.Function):
     @staticmethod
     def backward(node: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
         call: Invocation = node.call
-        if torch.is_grad_enabled() and call.plan.opaque:
-            raise RuntimeError(
-                f"{type(call.plan.opaque[0]).__name__} cannot give second derivatives (create_graph=True): "
-                "only basic operations that set `transparent = True` can"
-            )
+        for op in call.plan.opaque:
+            refuse_second_derivatives(op)
         grad_outputs = [
             torch.zeros(shape, dtype=dtype, device=device) if grad is None else grad
             for grad, (shape, dtype, device) in zip(grads, node.output_types, strict=False)

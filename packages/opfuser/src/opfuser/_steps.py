@@ -78,6 +78,14 @@ def run_backward(
     )
 
 
+def refuse_second_derivatives(op: FusibleOperation) -> None:
+    if torch.is_grad_enabled():
+        raise RuntimeError(
+            f"{type(op).__name__} cannot give second derivatives (create_graph=True): "
+            "only basic operations that set `transparent = True` can"
+        )
+
+
 def _checked(
     op: FusibleOperation, kind: str, groups: Iterable[Gradients], shapes: Sequence[Sequence[torch.Size]]
 ) -> list[Gradients]:

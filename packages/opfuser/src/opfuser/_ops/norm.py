@@ -14,14 +14,7 @@ from .checks import check_sizes, check_trailing_shape
 
 
 class Norm(CheapOperation):
-    """The arguments and parameters of RMSNorm and LayerNorm. The result has the input's dtype.
-
-    Args:
-        normalized_shape: The trailing dimensions to normalize over.
-        eps: Added under the square root.
-        zero_centered_gamma: Scale by `1 + weight`, and start `weight` at zero.
-        sm_margin: Accepted and ignored.
-    """
+    """The arguments and parameters of RMSNorm and LayerNorm. The result has the input's dtype."""
 
     parameter_names: tuple[str, ...]
     weight: nn.Parameter
@@ -77,7 +70,14 @@ class Norm(CheapOperation):
 
 
 class RMSNorm(Norm):
-    """`x / sqrt(mean(x**2) + eps) * weight`. See `Norm` for the arguments."""
+    """`x / sqrt(mean(x**2) + eps) * weight`.
+
+    Args:
+        normalized_shape: The trailing dimensions to normalize over.
+        eps: Added under the square root.
+        zero_centered_gamma: Scale by `1 + weight`, and start `weight` at zero.
+        sm_margin: Accepted and ignored.
+    """
 
     parameter_names = ("weight",)
 
@@ -91,7 +91,7 @@ class RMSNorm(Norm):
 
 
 class LayerNorm(Norm):
-    """`(x - mean(x)) / sqrt(var(x) + eps) * weight + bias`. See `Norm` for the arguments."""
+    """`(x - mean(x)) / sqrt(var(x) + eps) * weight + bias`. The arguments are RMSNorm's."""
 
     parameter_names = ("weight", "bias")
     bias: nn.Parameter

@@ -1,0 +1,154 @@
+"""The built-in fusions, and the registry."""
+
+import pytest
+import torch
+from opfuser_testing import WIDTH, assert_same, blocks, dispatched, kept_bytes, loss_of, sample, twins
+from torch import nn
+
+import opfuser as ops
+
+
+def test_bias_and_residual_land_in_the_products_buffer():
+    model, x = ops.Residual(ops.Linear(WIDTH, WIDTH)).double(), sample(4, WIDTH)
+    with dispatched() as names:
+        model(x)
+    assert [name for name in names if name not in ("t", "detach")] == ["addmm", "add_"]
+
+
+def test_skip_gradient_lands_in_the_branchs_buffer():
+    output = ops.Residual(ops.Linear(WIDTH, WIDTH)).double()(sample())
+    with dispatched() as names:
+        output.backward(torch.ones_like(output))
+    assert (names.count("add_"), names.count("add")) == (1, 0)
+
+
+def test_the_block_is_fused_both_ways():
+    output = blocks()[0](sample())
+    plan = output.grad_fn.call.plan
+    assert [type(step.op).__name__ for step in (plan.forward[-1], plan.backward[0])] == [
+        "ForwardLinearAdd",
+        "BackwardGradientAdd",
+    ]
+
+
+@pytest.fixture
+def mlps():
+    def layers(lib):
+        return lib.Linear(WIDTH, 6, bias=False), lib.ReLU(), lib.Linear(6, WIDTH)
+
+    return twins(ops.Sequential(*layers(ops)), nn.Sequential(*layers(nn)))
+
+
+class LinearReLU(ops.FusedOperation):
+    """Saves the output where ReLU would save the input, and reads the weight from the module."""
+
+    def fuser_forward(self, basic_op_ctxs, input_, **call):
+        output = (input_ @ self.basic_ops[0].weight.T).clamp_min_(0)
+        basic_op_ctxs[0].save_for_backward(input_, output)
+        return output, [(), ()]
+
+    def fuser_backward(self, basic_op_ctxs, grad_output, **call):
+        x, output = basic_op_ctxs[0].saved_tensors
+        grad = grad_output * output.sign()
+        grad_weight = torch.einsum("abo,abi->oi", grad, x)
+        return grad @ self.basic_ops[0].weight, [(grad_weight,), ()], [(), ()]
+
+
+LINEAR_RELU = (ops.BasicLinear, ops.ReLU)
+
+
+def ran(model):
+    with dispatched() as names:
+        loss_of(model(sample())).backward()
+    return names
+
+
+def test_joint_fusion_applies_while_registered(mlps):
+    assert "sign" not in ran(mlps[0])
+    with ops.register_forward_backward_fusion(ops.Pattern(LINEAR_RELU, LinearReLU)):
+        assert {"clamp_min_", "sign"} <= set(ran(mlps[0]))
+        assert_same(*mlps, sample())
+        x = sample()
+        with pytest.raises(RuntimeError, match="LinearReLU cannot give second derivatives"):
+            torch.autograd.grad(mlps[0](x).sum(), x, create_graph=True)
+    assert "sign" not in ran(mlps[0])
+
+
+def test_joint_fusion_under_functional_call(mlps):
+    x, weight = sample(), sample(6, WIDTH)
+    with ops.register_forward_backward_fusion(ops.Pattern(LINEAR_RELU, LinearReLU)):
+        losses = [loss_of(torch.func.functional_call(model, {"0.weight": weight}, x)) for model in mlps]
+    torch.testing.assert_close(*(torch.autograd.grad(loss, [x, weight]) for loss in losses))
+
+
+class BackwardReLULinear(ops.FusedOperation):
+    def fuser_backward(self, basic_op_ctxs, grad_output, **call):
+        grad, grad_parameters = self.basic_ops[1].op_backward(basic_op_ctxs[1], grad_output)
+        return grad * basic_op_ctxs[0].saved_tensors[0].sign().relu(), [(), grad_parameters], [(), ()]
+
+
+def test_backward_fusion_covers_only_ops_that_need_gradients(mlps):
+    with ops.register_backward_fusion(ops.Pattern((ops.ReLU, ops.BasicLinear), BackwardReLULinear)):
+        assert "sign" in ran(mlps[0])
+        assert_same(*mlps, sample())
+        for model in mlps:
+            model[0].requires_grad_(False)
+        assert_same(*mlps, sample().detach())
+
+
+def test_condition_and_subclasses_stop_a_match(mlps):
+    class Leaky(ops.ReLU):
+        def op_forward(self, ctx, input_, **kwargs):
+            return super().op_forward(ctx, input_) + 0.1 * input_
+
+    pattern = ops.Pattern(LINEAR_RELU, LinearReLU, when=lambda linear, _: linear.out_features == 6)
+    with ops.register_forward_backward_fusion(pattern):
+        assert "sign" in ran(mlps[0])
+        assert "sign" not in ran(ops.Sequential(ops.Linear(WIDTH, 5, bias=False), ops.ReLU()).double())
+        assert "sign" not in ran(ops.Sequential(mlps[0][0], Leaky()))
+
+
+def test_prepend_goes_before_the_built_in_fusions():
+    model = ops.Linear(WIDTH, WIDTH).double()
+    keep_apart = ops.Pattern((ops.BasicLinear, ops.Bias), ops.FusedOperation)
+    for prepend in (False, True):
+        with ops.register_forward_fusion(keep_apart, prepend):
+            assert ("addmm" in ran(model)) != prepend
+
+
+@pytest.mark.parametrize("model", [ops.Linear(4, 4), ops.Sequential(ops.ReLU(), ops.Bias(4))])
+def test_plans_are_cached_across_shapes(model):
+    plans = []
+    with ops.register_forward_fusion(lambda found: plans.append(found) or found):
+        for rows in (1, 2, 3):
+            model(torch.ones(rows, 4))
+    assert len(plans) == 1
+
+
+def test_a_bare_fused_operation_runs_its_members():
+    members = [ops.RMSNorm(WIDTH), ops.BasicLinear(WIDTH, 3)]
+    fused, x = ops.FusedOperation(members).double(), sample()
+    assert (fused.is_fused_op, members[0].is_fused_op) == (True, False)
+    assert_same(fused, nn.Sequential(*members), x)
+    assert kept_bytes(fused, x) == x.nbytes
+
+
+def test_no_fusion_covers_a_whole_residual():
+    model, x = ops.Residual(ops.ReLU()), sample()
+    types = (ops.MakeExtraOutput, ops.ReLU, ops.AddExtraInput)
+    with ops.register_forward_fusion(ops.Pattern(types, LinearReLU)):
+        torch.testing.assert_close(model(x), x + x.relu())
+    whole = ops.register_forward_fusion(lambda found: [ops.FusedOperation(found)])
+    with whole, pytest.raises(RuntimeError, match="both ends of a Residual"):
+        model(x)
+
+
+def test_bad_fusions(mlps):
+    with ops.register_forward_fusion(lambda found: found[1:]), pytest.raises(RuntimeError, match="in order"):
+        mlps[0](sample())
+    with pytest.raises(TypeError, match="Linear is BasicLinear, Bias"):
+        ops.Pattern((ops.Linear, ops.ReLU), LinearReLU)
+    with pytest.raises(TypeError, match="a fusion is a Pattern"):
+        ops.register_forward_fusion(LinearReLU)
+    with pytest.raises(TypeError, match="basic operations, not Tanh"):
+        ops.FusedOperation([nn.Tanh()])

@@ -1,0 +1,80 @@
+"""What is kept for the backward pass, for how long, and what is computed again."""
+
+import weakref
+
+import pytest
+import torch
+from opfuser_testing import Scale, assert_same, blocks, dispatched, kept_bytes, results, sample
+from torch import nn
+
+import opfuser as ops
+
+
+@pytest.mark.parametrize(("recompute", "inputs"), [("cheap", 1 + 7), ("none", 1 + 1 + 7 + 3.5)])
+def test_bytes_kept(recompute, inputs):
+    (fused, plain), x = blocks(torch.float32, recompute=recompute), sample(dtype=torch.float32)
+    assert kept_bytes(fused, x) == inputs * x.nbytes
+    assert kept_bytes(plain, x) >= 17 * x.nbytes
+
+
+def test_nested_sequential_keeps_its_own_mode():
+    inner, x = blocks(recompute="none")[0], sample()
+    assert kept_bytes(ops.Sequential(inner), x) == kept_bytes(inner, x)
+
+
+@pytest.mark.parametrize(
+    ("frozen", "input_trained", "products"),
+    [((), True, 6), ((1,), True, 5), ((0, 1, 3), True, 4), ((0,), False, 5), ((0, 1), False, 3)],
+)
+def test_only_needed_products_run(frozen, input_trained, products):
+    fused, x = blocks()[0], sample().requires_grad_(input_trained)
+    for position in frozen:
+        fused[0][position].requires_grad_(False)
+    with dispatched() as names:
+        results(fused, x)
+    assert names.count("mm") + names.count("addmm") == products
+
+
+def test_nothing_is_kept_for_frozen_weights_or_without_grad():
+    x = sample()
+    assert kept_bytes(ops.Linear(8, 8, dtype=x.dtype).requires_grad_(False), x) == 0
+    with torch.no_grad():
+        assert kept_bytes(blocks()[0], x) == 0
+
+
+def test_tensors_are_freed_as_backward_passes_them():
+    saved, alive = [], []
+
+    class Remember(Scale):
+        def op_forward(self, ctx, input_, **kwargs):
+            saved.append(weakref.ref(input_.untyped_storage()))
+            return super().op_forward(ctx, input_)
+
+        def op_backward(self, ctx, grad_output):
+            alive.append(sum(storage() is not None for storage in saved))
+            return super().op_backward(ctx, grad_output)
+
+    ops.Sequential(Remember(), Remember(), Remember())(sample()).sum().backward()
+    assert alive == [3, 2, 1]
+
+
+def test_dropping_the_output_frees_the_graph():
+    x = sample() * 2
+    storage, output = weakref.ref(x.untyped_storage()), blocks()[0](x)
+    del x, output
+    assert storage() is None
+
+
+def test_an_output_that_was_overwritten_is_not_recomputed():
+    class Double(ops.BasicOperation):
+        def op_forward(self, ctx, input_, **kwargs):
+            return input_.mul_(2)
+
+        def op_backward(self, ctx, grad_output):
+            return 2 * grad_output, ()
+
+    norm, scale = ops.RMSNorm(8).double(), Scale()
+    model, x = ops.Sequential(norm, Double(), scale), sample()
+    reference = nn.ModuleList([norm, scale])
+    reference.forward = lambda x: scale(2 * norm(x))
+    assert_same(model, reference, x)

@@ -1,0 +1,64 @@
+"""Each private PyTorch name that opfuser uses, so that a move fails here first."""
+
+import pytest
+import torch
+from torch import nn
+
+from opfuser import _private
+
+HOOKS = ["forward_pre_hook", "forward_hook", "full_backward_pre_hook", "full_backward_hook"]
+
+
+@pytest.mark.parametrize("kind", HOOKS)
+def test_has_hooks(kind):
+    module = nn.ReLU()
+    for register in (
+        getattr(module, f"register_{kind}"),
+        getattr(nn.modules.module, f"register_module_{kind}"),
+    ):
+        with register(print):
+            assert _private.has_hooks(module)
+        assert not _private.has_hooks(module)
+
+
+def test_members_keeps_repeats():
+    layer = nn.ReLU()
+    assert _private.members(nn.Sequential(layer, layer)) == [layer, layer]
+
+
+def test_in_func_transform():
+    assert not _private.in_func_transform()
+    assert torch.func.grad(lambda x: x * _private.in_func_transform())(torch.tensor(2.0)) == 1
+
+
+def test_write_count():
+    x = torch.ones(2)
+    before = _private.write_count(x)
+    assert _private.write_count(x.add_(1)) > before
+
+
+def test_take_saved_tensors():
+    class Probe(torch.autograd.Function):
+        @staticmethod
+        def forward(node, x):
+            node.save_for_backward(x)
+            return x.clone()
+
+        @staticmethod
+        def backward(node, grad):
+            assert len(_private.take_saved_tensors(node)) == 1
+            with pytest.raises(RuntimeError, match="freed"):
+                _private.take_saved_tensors(node)
+            return grad
+
+    Probe.apply(torch.ones((), requires_grad=True)).backward()
+
+
+def test_rebound():
+    module = nn.BatchNorm1d(2)
+    weight, mean, earlier = module.weight, module.running_mean, _private.bindings([module])
+    module.weight, module.running_mean = None, None
+    with _private.rebound(earlier):
+        assert module.weight is weight
+        assert module.running_mean is mean
+    assert (module.weight, module.running_mean) == (None, None)
