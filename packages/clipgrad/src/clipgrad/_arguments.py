@@ -16,7 +16,7 @@ def unique_tensors(parameters: Parameters) -> list[Tensor]:
         return [parameters]
     if not isinstance(parameters, Iterable):
         raise TypeError(
-            f"parameters must be a module, a tensor or an iterable of tensors, not {type(parameters).__name__}"
+            f"parameters must be a module, a tensor or an iterable, not {type(parameters).__name__}"
         )
     tensors = list({id(tensor): tensor for tensor in parameters}.values())
     for kind in set(map(type, tensors)):

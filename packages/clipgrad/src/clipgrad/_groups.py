@@ -16,7 +16,7 @@ NamedGroups: TypeAlias = "Sequence[tuple[str, dist.ProcessGroup | None]]"
 def checked_group(group: object, name: str) -> dist.ProcessGroup:
     if not isinstance(group, dist.ProcessGroup):
         raise TypeError(
-            f"{name} must be a ProcessGroup that includes this rank, such as mesh.get_group(...), not {group!r}"
+            f"{name} must be a ProcessGroup that includes this rank, as from mesh.get_group, not {group!r}"
         )
     return group
 
@@ -33,7 +33,8 @@ def get_device_type() -> str:
 
 def message_device(groups: Iterable[dist.ProcessGroup]) -> torch.device:
     """Go by the back ends: offloaded gradients, or a rank with none, say nothing of what peers will use."""
-    on_cpu = all(dist.get_backend(group) == "gloo" for group in groups)
+    backends = [entry for group in groups for entry in dist.get_backend_config(group).split(",")]
+    on_cpu = all(entry.endswith(":gloo") for entry in backends)
     return torch.device("cpu" if on_cpu else get_device_type())
 
 

@@ -35,7 +35,7 @@ class ParamSet(NamedTuple):
 class Share(NamedTuple):
     """What the gradients of one layout have in common."""
 
-    pieces: int  # different local tensors that make up one gradient
+    pieces: float  # different local tensors that make up one gradient
     stages: int  # pipeline stages that hold a copy
     on_mesh: bool  # a mesh says all there is to say, so the gradient is allowed to be Partial
     partial: bool
@@ -93,9 +93,9 @@ class _Survey:
         shares = []
         for param in param_set.params:
             grad, marks = param.grad, marks_of(param)
-            model = grad if isinstance(grad, dtensor) else param
+            placed = grad if isinstance(grad, dtensor) else param
             mesh, placements = (
-                (model.device_mesh, model.placements) if isinstance(model, dtensor) else (None, ())
+                (placed.device_mesh, placed.placements) if isinstance(placed, dtensor) else (None, ())
             )
             key = (id(mesh), placements, marks)
             share = known.get(key)
@@ -110,7 +110,7 @@ class _Survey:
         for ranks in groups:
             if len(ranks & self.pp_ranks) > 1:
                 raise ValueError(
-                    f"parameters are spread over ranks {sorted(ranks)}, several of which are also in pp_group; "
+                    f"parameters are spread over ranks {sorted(ranks)}, several of them in pp_group; "
                     "pp_group must hold one rank of each pipeline stage"
                 )
             if ranks & self.foreign_ranks:
@@ -151,10 +151,15 @@ class _Survey:
 
         on_mesh = not splits and mesh.size() > 1
         partial = False
+        overcount = 1
         for dim, placement in enumerate(placements):
             group = mesh.get_group(dim)
             self._use(mesh.mesh_dim_names[dim] if mesh.mesh_dim_names else "mesh", group)
-            if group.size() == 1 or placement.is_replicate():
+            if group.size() == 1:
+                continue
+            if placement.is_replicate():
+                if any(ranks_of(group) < ranks for ranks in splits):  # a marked group that holds these copies
+                    overcount *= group.size()
                 continue
             reduce_op = getattr(placement, "reduce_op", None)
             if placement.is_partial():
@@ -168,7 +173,7 @@ class _Survey:
                 splits.add(ranks_of(group))
         if mesh.size() == dist.get_world_size():
             self._use("world", checked_group(dist.group.WORLD, "the default group"))
-        return Share(_count_pieces(splits), stages, on_mesh, partial)
+        return Share(_count_pieces(splits) / overcount, stages, on_mesh, partial)
 
     def _use(self, name: str, group: dist.ProcessGroup) -> None:
         if group.size() > 1:

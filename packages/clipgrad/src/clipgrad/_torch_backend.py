@@ -3,7 +3,9 @@
 Both take dense, non-empty local tensors of one device and dtype. Neither waits for an accelerator.
 """
 
+import itertools
 import math
+from collections import defaultdict
 from collections.abc import Iterator
 
 import torch
@@ -12,7 +14,7 @@ from torch import Tensor
 from ._internals import foreach_mul_, foreach_norm
 
 # Elements widened to float64 at a time: to stay in cache on a CPU, and to bound memory elsewhere.
-_CPU_CHUNK = 1 << 17
+_CPU_CHUNK = 1 << 18
 _DEVICE_CHUNK = 1 << 24
 
 DOUBLE_DTYPES = (torch.float64, torch.complex128)
@@ -32,42 +34,62 @@ def p_norm(values: Tensor, p: float) -> Tensor:
 
 def norms(grads: list[Tensor], p: float) -> Tensor:
     """One float64 norm for each tensor."""
-    limit = _CPU_CHUNK if grads[0].is_cpu else _DEVICE_CHUNK
-    small = iter(_chunk_norms([grad for grad in grads if grad.numel() <= limit], p))
-    return torch.stack(
-        [
-            next(small)
-            if grad.numel() <= limit
-            else p_norm(torch.stack(_chunk_norms(list(_chunks(grad, limit)), p)), p)
-            for grad in grads
-        ]
-    )
+    first = grads[0]
+    has_foreach_kernel = not first.is_cpu and p in (1, 2, math.inf) and not first.is_complex()
+    if has_foreach_kernel and powers_fit(p, first.dtype):
+        return torch.stack(foreach_norm(grads, p, dtype=torch.float64))
+    return _norms_by_chunk(grads, p)
 
 
 def scale_(grads: list[Tensor], factor: Tensor) -> None:
     """Multiply real tensors by a 0-d float64 factor on their device."""
     dtype = grads[0].dtype
     if factor.is_cpu:
-        value = factor.item()
-        if 0 < value < torch.finfo(torch.float32).tiny:  # the product is formed in float32
-            value = math.sqrt(value)
-            foreach_mul_(grads, value)
-        foreach_mul_(grads, value)
+        if 0 < factor < torch.finfo(torch.float32).tiny:  # the product is formed in float32
+            factor = factor.sqrt()
+            foreach_mul_(grads, factor)
+        foreach_mul_(grads, factor)  # as a Python number, it would be rounded to the gradients' dtype
     elif dtype.itemsize >= 4:
         foreach_mul_(grads, factor.to(dtype))
     else:
         factor = factor.float()
         for grad in grads:
-            grad.mul_(factor.expand(grad.shape))  # a 0-d factor would be rounded to 16 bits first
+            grad.mul_(factor.expand(grad.shape))  # here a 0-d factor would be rounded to 16 bits
 
 
-def _chunk_norms(chunks: list[Tensor], p: float) -> list[Tensor]:
-    if not chunks:
-        return []
-    wide = torch.promote_types(chunks[0].dtype, torch.float64)
-    if powers_fit(p, chunks[0].dtype):
-        return list(foreach_norm(chunks, p, dtype=wide))
-    return [p_norm(chunk.to(wide).abs().flatten(), p) for chunk in chunks]
+def _norms_by_chunk(grads: list[Tensor], p: float) -> Tensor:
+    first = grads[0]
+    limit = _CPU_CHUNK if first.is_cpu else _DEVICE_CHUNK
+    size = min(limit, sum(map(Tensor.numel, grads)))
+    scratch = first.new_empty(size, dtype=torch.promote_types(first.dtype, torch.float64))
+    positions = defaultdict(list)
+    for position, grad in enumerate(grads):
+        positions[grad.shape].append(position)
+
+    # Small tensors of one shape are stacked, and large ones cut up, so that each step does a chunk's work.
+    results = []
+    for shape, alike in positions.items():
+        count = limit // shape.numel()
+        if count:
+            for start in range(0, len(alike), count):
+                block = torch.stack([grads[position] for position in alike[start : start + count]])
+                results.append(_row_norms(block, p, scratch))
+        else:
+            for position in alike:
+                parts = [_row_norms(chunk[None], p, scratch) for chunk in _chunks(grads[position], limit)]
+                results.append(p_norm(torch.stack(parts), p))
+    order = torch.tensor(list(itertools.chain(*positions.values()))).argsort()
+    return torch.cat(results)[order.to(first.device, non_blocking=True)]
+
+
+def _row_norms(block: Tensor, p: float, scratch: Tensor) -> Tensor:
+    """The norm of each `block[i]`."""
+    rows = scratch[: block.numel()].view(block.shape).copy_(block).view(len(block), -1)
+    if not powers_fit(p, block.dtype):
+        return p_norm(rows.abs().T, p)
+    if p == 2 and len(rows) == 1 and not rows.is_complex():
+        return torch.dot(rows[0], rows[0]).sqrt()[None]  # unlike vector_norm, this uses every core
+    return torch.linalg.vector_norm(rows, p, dim=1)
 
 
 def _chunks(tensor: Tensor, limit: int) -> Iterator[Tensor]:

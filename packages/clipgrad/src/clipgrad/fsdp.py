@@ -68,14 +68,16 @@ def clip_grad_norm(
 ) -> Tensor:
     """As `clipgrad.clip_grad_norm_`, except that `max_norm=0` only measures and the parallel state counts.
 
-    A model with no DTensor is taken to be sharded across the state's fsdp group. A model that has
-    `_ep_param_groups` goes to `ep_fsdp2_clip_grad_norm`.
+    A model with no DTensor is taken to be sharded across the state's fsdp group, unless it is wrapped in
+    DDP. A model that has `_ep_param_groups` goes to `ep_fsdp2_clip_grad_norm`.
     """
     if hasattr(model, "_ep_param_groups"):
         return ep_fsdp2_clip_grad_norm(
             model, max_norm, norm_type, error_if_nonfinite, foreach, pp_group=pp_group
         )
-    return _clip([_dense_set(unique_tensors(model))], max_norm, norm_type, error_if_nonfinite, pp_group)
+    params = unique_tensors(model)
+    dense = ParamSet(params) if isinstance(model, nn.parallel.DistributedDataParallel) else _dense_set(params)
+    return _clip([dense], max_norm, norm_type, error_if_nonfinite, pp_group)
 
 
 def ep_fsdp2_clip_grad_norm(
@@ -141,7 +143,7 @@ def _expert_set(params: list[Tensor]) -> ParamSet:
 def _param_set(
     params: list[Tensor], fsdp: dist.ProcessGroup | None, ep: dist.ProcessGroup | None = None
 ) -> ParamSet:
-    # Where FSDP2 is at work its placements say what it sharded, and the plain tensors are those it left whole.
+    # Where FSDP2 is at work, placements say what it sharded, and plain tensors are those it left whole.
     dtensor = dtensor_types()
     groups = [ep] if any(isinstance(param, dtensor) for param in params) else [fsdp, ep]
     name = "each group of the parallel state"
