@@ -69,7 +69,7 @@ def loss_of(outputs):
 
 def results(model, *inputs, call=None):
     """The outputs, and the gradients of every input and parameter that has one."""
-    outputs = (call or model)(*inputs)
+    outputs = (model if call is None else call)(*inputs)
     wanted = [x for x in (*inputs, *model.parameters()) if x.requires_grad]
     return outputs, torch.autograd.grad(loss_of(outputs), wanted)
 

@@ -22,7 +22,7 @@ from torch import nn
 from torch.autograd import forward_ad
 from torch.nn.utils import parametrizations, prune
 from torch.testing import assert_close
-from torch.utils.checkpoint import checkpoint
+from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 import opfuser as ops
 
@@ -82,6 +82,18 @@ def test_checkpointing_with_dropout(models, reentrant):
         found.append([x.grad, *(p.grad for p in model.parameters())])
         x.grad = None
     assert_close(*found)
+
+
+@pytest.mark.parametrize("bias", [False, True])
+def test_selective_checkpointing(bias):
+    def keep_products():
+        return create_selective_checkpoint_contexts([torch.ops.aten.mm.default, torch.ops.aten.addmm.default])
+
+    def call(x):
+        return checkpoint(fused, x, use_reentrant=False, context_fn=keep_products)
+
+    fused, plain = (nn.Sequential(block, nn.SiLU()) for block in blocks(bias=bias))
+    assert_same(fused, plain, sample(), call=call)
 
 
 def test_saved_tensor_hooks(models):

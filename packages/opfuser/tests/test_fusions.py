@@ -8,11 +8,13 @@ from torch import nn
 import opfuser as ops
 
 
-def test_bias_and_residual_land_in_the_products_buffer():
-    model, x = ops.Residual(ops.Linear(WIDTH, WIDTH)).double(), sample(4, WIDTH)
+@pytest.mark.parametrize("model", [ops.Linear(WIDTH, 3), ops.Residual(ops.Linear(WIDTH, WIDTH, bias=False))])
+def test_the_product_adds_the_bias_or_the_residual(model):
+    x = torch.randn(2, 3, WIDTH)
     with dispatched() as names:
-        model(x)
-    assert [name for name in names if name not in ("t", "detach")] == ["addmm", "add_"]
+        output = model(x)
+    assert [name for name in names if name in ("mm", "addmm", "add", "add_")] == ["addmm"]
+    output.relu_().sum().backward()
 
 
 def test_skip_gradient_lands_in_the_branchs_buffer():

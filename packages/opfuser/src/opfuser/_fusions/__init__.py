@@ -1,5 +1,5 @@
 """The built-in fusions, one a file. Importing one registers it."""
 
-from . import gradient_add, linear_add
+from . import gradient_add, linear_add, linear_bias
 
-__all__ = ["gradient_add", "linear_add"]
+__all__ = ["gradient_add", "linear_add", "linear_bias"]

@@ -1,40 +1,44 @@
-"""Forward: a matrix product with its bias and residual, in one buffer."""
+"""Forward: the residual, added by the matrix product."""
 
 from collections.abc import Sequence
 from typing import Any
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from .._modes import Autocast
 from .._ops.extra import AddExtraInput
-from .._ops.linear import BasicLinear, Bias
+from .._ops.linear import BasicLinear, as_matrix
 from .._registry import Pattern, register_forward_fusion
 from ..op import ForwardResult, FusedOperation, OperationContext
 
 
 class ForwardLinearAdd(FusedOperation):
+    """Never adds in place: selective checkpointing may have cached the product for its second run."""
+
     def fuser_forward(
         self, basic_op_ctxs: Sequence[OperationContext], input_: Tensor, **call: Any
     ) -> ForwardResult:
-        linear, *addends = self.basic_ops
-        linear.prepare(basic_op_ctxs[0], input_)
-        (weight,), bias = basic_op_ctxs[0].parameters, None
-        if isinstance(addends[0], Bias):
-            bias = basic_op_ctxs[1].parameters[0].to(weight.dtype)
-        # F.linear may return a view, and autograd forbids writing to a view that a node returns.
-        output = F.linear(input_, weight, bias).detach()
-        if isinstance(addends[-1], AddExtraInput):
-            (addend,) = call["basic_op_extra_inputs"][-1]
-            addends[-1].prepare(basic_op_ctxs[-1], output, addend)
-            output = output.add_(addend) if output.dtype == addend.dtype else output + addend
-        return output, [()] * len(basic_op_ctxs)
+        (linear, add), (linear_ctx, add_ctx) = self.basic_ops, basic_op_ctxs
+        (weight,), (_, (addend,)) = linear_ctx.parameters, call["basic_op_extra_inputs"]
+        linear.prepare(linear_ctx, input_)
+        if not _matches_product(addend, input_, weight):
+            product = F.linear(input_, weight)
+            add.prepare(add_ctx, product, addend)
+            return product + addend, [(), ()]
+        output = torch.addmm(as_matrix(addend), as_matrix(input_), weight.T).view(addend.shape)
+        add.prepare(add_ctx, output, addend)
+        return output.detach(), [(), ()]  # Not a view, so that the caller may write to it.
 
 
-def _bias_fits(linear: BasicLinear, bias: Bias, *rest: object) -> bool:
-    """Otherwise F.linear might broadcast the bias, where Bias itself raises."""
-    return bias.bias.shape == (linear.out_features,)
+def _matches_product(addend: Tensor, x: Tensor, weight: Tensor) -> bool:
+    """Otherwise addmm would broadcast the addend, or round it to autocast's dtype."""
+    return (
+        addend.shape == (*x.shape[:-1], weight.shape[0])
+        and addend.dtype == x.dtype
+        and Autocast.current(x.device.type).dtype in (None, addend.dtype)
+    )
 
 
-register_forward_fusion(Pattern((BasicLinear, Bias, AddExtraInput), ForwardLinearAdd, when=_bias_fits))
-register_forward_fusion(Pattern((BasicLinear, Bias), ForwardLinearAdd, when=_bias_fits))
 register_forward_fusion(Pattern((BasicLinear, AddExtraInput), ForwardLinearAdd))

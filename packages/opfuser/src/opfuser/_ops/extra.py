@@ -11,7 +11,7 @@ from ..op import BackwardResult, BasicOperation, ForwardResult, OperationContext
 class AddExtraInput(BasicOperation):
     """Add the pipeline's next extra input, which has the same shape.
 
-    `in_place` is accepted and ignored: fusions add in place where the buffer is the pipeline's own.
+    `in_place` is accepted and ignored: a caller's tensors are never written.
     """
 
     num_extra_inputs = 1

@@ -12,7 +12,7 @@ from ..op import BasicOperation, FusibleOperation, Gradients, OperationContext, 
 from .checks import check_sizes, check_trailing_shape
 
 
-def _as_matrix(x: Tensor) -> Tensor:
+def as_matrix(x: Tensor) -> Tensor:
     return x.reshape(-1, x.shape[-1])
 
 
@@ -65,7 +65,7 @@ class BasicLinear(BasicOperation, _Weighted):
 
     def op_backward(self, ctx: OperationContext, grad_output: Tensor) -> tuple[Tensor | None, Gradients]:
         x, weight = ctx.saved_tensors
-        grad_weight = None if x is None else _as_matrix(grad_output).T @ _as_matrix(x).conj()
+        grad_weight = None if x is None else as_matrix(grad_output).T @ as_matrix(x).conj()
         return None if weight is None else grad_output @ weight.conj(), (grad_weight,)
 
 
@@ -96,7 +96,7 @@ class Bias(BasicOperation):
         return input_ + bias.to(input_.dtype)
 
     def op_backward(self, ctx: OperationContext, grad_output: Tensor) -> tuple[Tensor | None, Gradients]:
-        return grad_output, (_as_matrix(grad_output).sum(0) if ctx.parameters_require_grad[0] else None,)
+        return grad_output, (as_matrix(grad_output).sum(0) if ctx.parameters_require_grad[0] else None,)
 
 
 class Linear(FusibleOperation, _Weighted):
