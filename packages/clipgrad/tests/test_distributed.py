@@ -54,9 +54,10 @@ def parallel_state(state):
 
 def collectives_of(function):
     """The shapes of all that gloo is asked to send."""
-    with torch.autograd.profiler.profile(record_shapes=True) as profile:
+    with torch.autograd.profiler.profile(record_shapes=True, use_kineto=True) as profile:
         function()
-    return [event.input_shapes for event in profile.function_events if event.name.startswith("gloo:")]
+    events = profile.kineto_results.events()  # function_events is many times slower to build
+    return [event.shapes() for event in events if event.name().startswith("gloo:")]
 
 
 def assert_clips(clip, model, expected):
