@@ -130,6 +130,9 @@ REFUSED = {
     "keys do not match": forge({"kind": "record", "keys": ["a", "a"], "fields": [INTS, INTS]}, v=[1]),
     "wrong dtype": forge(INTS, v=[1.0, 2.0]),
     "forbidden dtype": forge({"kind": "array", "values": "v", "shape": [1], "dtype": "O"}, v=[1]),
+    "not Unicode": forge(
+        {"kind": "scalar", "values": "v", "shape": [], "dtype": "<U2"}, v=np.full(8, 255, "u1")
+    ),
     "unknown kind": forge({"kind": "pickle"}),
     "leave a gap": join_file({"a": {"dtype": "U8", "shape": [1], "data_offsets": [1, 2]}}, b"ab"),
     "unsupported dtype": join_file({"a": {"dtype": "F6_E2M3", "shape": [0], "data_offsets": [0, 0]}}),

@@ -40,6 +40,12 @@ def test_every_dtype_in_every_layout(dtype):
     assert_round_trip({"apart": dict(enumerate(views)), "mixed": views, "twice": [[v, v] for v in views]})
 
 
+@pytest.mark.parametrize("trailing", [(), (3,)])
+def test_many_short_rows_among_empty_and_long_ones(trailing):
+    lengths = [0, 60_000, 0, *random.Random(0).choices(range(200), k=700), 50_000, 0]
+    assert_round_trip([torch.randn(length, *trailing) for length in lengths])
+
+
 def test_lazy_conjugates_negations_and_memory_formats():
     z = torch.randn(4, 3, dtype=torch.complex64)
     image = torch.randn(2, 3, 4, 5).to(memory_format=torch.channels_last)

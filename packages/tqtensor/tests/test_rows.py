@@ -78,7 +78,7 @@ def test_bad_requests(call, error, message):
         call(pack({"a": [1, 2], "b": torch.ones(3)}))
 
 
-@pytest.mark.parametrize("lengths", [LENGTHS, [4], [2, 2], [0, 0]])
+@pytest.mark.parametrize("lengths", [LENGTHS, [4], [2, 2], [0, 0], [5000, 0, 7]])
 @pytest.mark.parametrize("trailing", [(), (3,), (2, 0)])
 def test_padded_and_jagged_match_torch(lengths, trailing):
     rows = [torch.randn(length, *trailing) for length in lengths]

@@ -1,6 +1,7 @@
 """Turns a structure and its entries back into a batch, trusting neither."""
 
 import math
+import sys
 from collections.abc import Callable
 from itertools import pairwise
 from typing import Any
@@ -69,6 +70,7 @@ class Decoder:
         if kind == "array":
             return self.arrays(node, count)
         if kind == "scalar":
+            require(node.get("shape") == [], "a scalar has axes")
             return [array[()] for array in self.arrays(node, count)]
         if kind == "jagged":
             return self.jagged(node, count)
@@ -178,6 +180,9 @@ class Decoder:
         require(dtype.itemsize and not dtype.hasobject and not dtype.shape, "an array has a forbidden dtype")
         shapes, size = self.shapes(node, count)
         values = self.array(node, "values", dtype, size)
+        if dtype.kind == "U":  # NumPy would make broken Python strings of them
+            code_points = values.view(f"{dtype.byteorder}u4")
+            require(code_points.max(initial=0) <= sys.maxunicode, "a NumPy string is not Unicode")
         spans = pairwise(offsets_of(shapes.prod(1)).tolist())
         try:
             return [values[a:b].reshape(shape) for (a, b), shape in zip(spans, shapes.tolist(), strict=True)]
@@ -194,7 +199,7 @@ class Decoder:
         room = _MAX_ELEMENTS // math.prod(size or 1 for size in fixed)
         if not ragged:
             require(room and (count == 1 or not shape), "a tensor has a bad shape")
-            return np.broadcast_to(np.array(fixed, INDEX), (count, len(shape))), count * math.prod(fixed)
+            return np.array(fixed, INDEX).reshape(count, len(shape)), count * math.prod(fixed)
         lengths = self.array(node, "lengths", INDEX, count * len(ragged)).reshape(count, len(ragged))
         bits = np.log2(np.maximum(lengths, 1)).sum(1).max(initial=0)
         require(lengths.min(initial=0) >= 0 and bits < 62, "a length is out of range")

@@ -46,7 +46,8 @@ class Column:
         out = self.values.new_full((count, *longest), value)
         if not self.values.numel():
             return out
-        if not longest or any(ragged_axes(self.shapes)):
+        has_long_rows = out.is_cpu and self.values.numel() > count * 1024  # one copy a row beats indexing
+        if has_long_rows or not longest or any(ragged_axes(self.shapes)):
             for target, row in zip(out, self.rows(), strict=True):
                 target[tuple(map(slice, row.shape))] = row
             return out

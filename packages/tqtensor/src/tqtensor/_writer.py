@@ -3,6 +3,7 @@
 import json
 import math
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -21,6 +22,10 @@ from ._format import (
     Node,
 )
 from ._regions import allocate_bytes, round_up
+
+# torch.cat is a plain memcpy loop only while its output has under 32768 elements. Beyond that each input
+# costs over a microsecond, so short rows are joined in runs of about this many elements.
+_RUN = 24576
 
 
 @dataclass(slots=True)
@@ -49,7 +54,7 @@ class _Source:
         if len(self.parts) == 1:
             target.copy_(self.parts[0])
         elif self.parts[0].device == raw.device:
-            torch.cat(self.parts, out=target)
+            _concatenate(self.parts, target)
         else:
             target.copy_(torch.cat(self.parts))
 
@@ -123,6 +128,17 @@ def check_bytes(tensor: Tensor, name: str) -> None:
             f"{name} must be a contiguous 1-D uint8 tensor, "
             f"not {tensor.dtype} of shape {tuple(tensor.shape)} and strides {tensor.stride()}"
         )
+
+
+def _concatenate(rows: list[Tensor], out: Tensor) -> None:
+    if not out.is_cpu or not _RUN < out.numel() < len(rows) * _RUN // 8:
+        torch.cat(rows, out=out)
+        return
+    ends = np.fromiter(map(Tensor.numel, rows), np.int64, len(rows)).cumsum()
+    cuts = [0, *(np.flatnonzero(np.diff(ends // _RUN)) + 1).tolist(), len(rows)]
+    stops = ends[np.array(cuts[1:-1], int) - 1] // (out.numel() // len(out))
+    for (start, stop), target in zip(pairwise(cuts), out.tensor_split(stops.tolist()), strict=True):
+        torch.cat(rows[start:stop], out=target)
 
 
 def _frame(header: dict[str, Any]) -> bytearray:
