@@ -1,1 +1,25 @@
 """Fused kernels as torch ops: numba on CPU, Triton on GPU."""
+
+from ._backends import backend
+from ._ops.activation import bias_act, glu, packed_glu
+from ._ops.angle import angle
+from ._ops.cross_entropy import cross_entropy
+from ._ops.mul_add import mul_add
+from ._ops.norm import add_layer_norm, add_rms_norm, layer_norm, rms_norm
+from ._ops.rope import rms_norm_rope, rope
+
+__all__ = [
+    "add_layer_norm",
+    "add_rms_norm",
+    "angle",
+    "backend",
+    "bias_act",
+    "cross_entropy",
+    "glu",
+    "layer_norm",
+    "mul_add",
+    "packed_glu",
+    "rms_norm",
+    "rms_norm_rope",
+    "rope",
+]

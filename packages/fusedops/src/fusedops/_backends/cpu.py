@@ -1,0 +1,186 @@
+"""The CPU back end: numba functions, run on PyTorch's own thread pool.
+
+numba's `parallel=True` would load a second OpenMP runtime, with its own thread count and fork hazards.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import hashlib
+import operator
+import platform
+import struct
+import sys
+from pathlib import Path
+from typing import Any
+
+import numba
+import torch
+from numba import types
+from numba.core import cgutils
+from numba.core.registry import cpu_target
+from numba.extending import intrinsic
+from torch import Tensor
+
+from .._grid import Grid
+from .._program import Program
+from .._rows import ArgumentError
+from . import Launch, elementary
+from .simd import ITEM_BYTES, RowLoop
+
+EXPANSIONS = elementary.EXPANSIONS
+
+_TASK_ELEMENTS = 1 << 14
+_THREAD_ELEMENTS = 1 << 15  # less work than this is not worth waking a thread for
+_MAX_TENSORS = 32
+_WORDS = types.CPointer(types.int64)
+_ROWS = types.void(_WORDS, _WORDS, _WORDS, types.int64, types.int64, types.int64, types.int64)
+
+
+def _torch_library() -> ctypes.CDLL:
+    name = {"win32": "torch_cpu.dll", "darwin": "libtorch_cpu.dylib"}.get(sys.platform, "libtorch_cpu.so")
+    bundled = Path(torch.__file__).with_name("lib") / name
+    return ctypes.CDLL(str(bundled) if bundled.exists() else name)
+
+
+# Part of PyTorch's stable C interface (torch/csrc/stable/c/shim.h).
+_parallel_for = _torch_library().torch_parallel_for
+_parallel_for.argtypes = ctypes.c_int64, ctypes.c_int64, ctypes.c_int64, ctypes.c_void_p, ctypes.c_char_p
+
+
+@functools.cache
+def _converts_float16() -> bool:
+    features = cpu_target.target_context.codegen().magic_tuple()[2]
+    return "+f16c" in features or platform.machine().lower() in ("arm64", "aarch64")
+
+
+def supports(tensor: Tensor) -> bool:
+    return tensor.dtype != torch.float16 or _converts_float16()
+
+
+def tile(program: Program, grid: Grid) -> Grid:
+    """Cut by shape alone, so that results do not depend on the number of threads."""
+    columns = min(grid.width, _TASK_ELEMENTS) if program.is_elementwise else grid.width
+    if program.accumulates:
+        # Longer chunks leave fewer partial sums; shorter ones round less and share out better.
+        return grid._replace(tile=columns, chunk_rows=min(max(grid.rows // 16, 16), 64))
+    return grid._replace(tile=columns, chunk_rows=max(_TASK_ELEMENTS // columns, 1))
+
+
+def launcher(name: str, program: Program, grid: Grid, options: list[float]) -> Launch:
+    tensors = program.tensors
+    assert len(tensors) <= _MAX_TENSORS
+    item_bytes = [ITEM_BYTES[dtype] for dtype in program.dtypes]
+    words = [_row_function(program).address, len(tensors), len(grid.sizes), len(options)]
+    words += [grid.width, grid.half, grid.span, grid.chunk_rows, grid.chunks, grid.tile, grid.tiles]
+    words += reversed(grid.sizes)
+    for strides in [*reversed(list(zip(*grid.strides, strict=True))), grid.chunk_strides]:
+        words += map(operator.mul, strides, item_bytes)
+    head = struct.pack(f"{len(words)}q{len(options)}d", *words, *options)
+    pack = struct.Struct(f"{len(tensors)}Q").pack
+    tasks, walk = grid.tasks, _task_function().address
+    grain = max(_THREAD_ELEMENTS * tasks // (grid.rows * grid.width), 1)
+
+    def launch(operands: list[Tensor]) -> None:
+        pointers = [operand.data_ptr() for operand in operands]
+        if 0 in pointers:
+            raise ArgumentError(f"fusedops.{name}: the storage of {tensors[pointers.index(0)]} has been freed")
+        if _parallel_for(0, tasks, grain, walk, head + pack(*pointers)):
+            raise RuntimeError(f"fusedops.{name}: PyTorch's thread pool failed")
+
+    return launch
+
+
+def _walk_tasks(begin: int, end: int, table: Any) -> None:
+    """Find the rows of each task, and hand each evenly spaced run of them to the row function."""
+    function, tensors, dims, num_options = table[0], table[1], table[2], table[3]
+    width, half, span, chunk_rows = table[4], table[5], table[6], table[7]
+    chunks, tile, tiles = table[8], table[9], table[10]
+    sizes = _advance(table, 11)  # innermost first
+    strides = _advance(sizes, dims)
+    chunk_strides = _advance(strides, dims * tensors)
+    options = _advance(chunk_strides, tensors)
+    pointers = _advance(options, num_options)
+    addresses = _stack_words()
+    for task in range(begin, end):
+        chunk = task // tiles
+        start = (task - chunk * tiles) * tile
+        stop = start + tile if start + tile < width else width
+        group = chunk // chunks
+        row = group * span + (chunk - group * chunks) * chunk_rows
+        last = row + chunk_rows if row + chunk_rows < (group + 1) * span else (group + 1) * span
+        while row < last:
+            for tensor in range(tensors):
+                addresses[tensor] = pointers[tensor] + chunk * chunk_strides[tensor]
+            outer, count = row, last - row
+            for dim in range(dims):
+                index = outer
+                outer //= sizes[dim]
+                index -= outer * sizes[dim]
+                if dim == 0 and sizes[0] - index < count:
+                    count = sizes[0] - index
+                for tensor in range(tensors):
+                    addresses[tensor] += index * strides[dim * tensors + tensor]
+            _call_rows(function, addresses, strides, options, count, start, stop, half)
+            row += count
+
+
+@intrinsic
+def _advance(typing: Any, words: Any, count: Any) -> Any:
+    return _WORDS(_WORDS, types.int64), lambda context, builder, signature, args: builder.gep(args[0], args[1:])
+
+
+@intrinsic
+def _stack_words(typing: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return cgutils.alloca_once(builder, context.get_value_type(types.int64), size=_MAX_TENSORS)
+
+    return _WORDS(), generate
+
+
+@intrinsic
+def _call_rows(typing: Any, function: Any, a: Any, b: Any, c: Any, d: Any, e: Any, f: Any, g: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        kind = cgutils.ir.FunctionType(cgutils.ir.VoidType(), [arg.type for arg in args[1:]])
+        builder.call(builder.inttoptr(args[0], kind.as_pointer()), args[1:])
+
+    return types.void(types.int64, *_ROWS.args), generate
+
+
+_programs: dict[str, Program] = {}
+
+
+@intrinsic(prefer_literal=True)
+def _run_program(typing: Any, key: Any, args: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> None:
+        RowLoop(builder, _programs[key.literal_value], *cgutils.unpack_tuple(builder, values[1])).emit()
+
+    return types.void(key, args), generate
+
+
+@functools.cache
+def _task_function() -> Any:
+    return _compile(_walk_tasks, types.void(types.int64, types.int64, _WORDS))
+
+
+@functools.cache
+def _row_function(program: Program) -> Any:
+    # numba notices changes to this file alone, so the key covers the code generator too.
+    generator = Path(__file__).with_name("simd.py").read_bytes()
+    key = hashlib.sha256(repr(program).encode() + generator).hexdigest()[:24]
+    _programs[key] = program
+
+    def rows(addresses: Any, steps: Any, options: Any, count: int, start: int, stop: int, half: int) -> None:
+        _run_program(key, (addresses, steps, options, count, start, stop, half))
+
+    # One cache index a program: processes that add to a shared index can overwrite each other's entries.
+    rows.__qualname__ = f"rows_{key}"
+    return _compile(rows, _ROWS)
+
+
+def _compile(function: Any, signature: Any) -> Any:
+    try:
+        return numba.cfunc(signature, error_model="numpy", cache=True)(function)
+    except (RuntimeError, OSError):  # no cache folder is writable, or the disk is full
+        return numba.cfunc(signature, error_model="numpy")(function)

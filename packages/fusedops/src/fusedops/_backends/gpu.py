@@ -1,0 +1,86 @@
+"""The GPU back end: chooses block sizes, and compiles and launches a program's Triton source."""
+
+from __future__ import annotations
+
+import functools
+import hashlib
+import linecache
+import math
+from typing import Any
+
+import torch
+import triton
+from torch import Tensor
+
+from .._grid import Grid
+from .._program import Program
+from . import Launch, elementary
+from .triton_source import Blocks, TritonSource
+
+EXPANSIONS = {name: expansion for name, expansion in elementary.EXPANSIONS.items() if name != "exp"}
+
+_BLOCK_ELEMENTS = 2048
+_RESIDENT_WIDTH = 16384  # the widest row that is held in registers; half of it beside sums over rows
+_LOOP_WIDTH = 4096
+_SUMMING_TASKS = 1024  # several for each of a large GPU's multiprocessors
+
+
+def supports(tensor: Tensor) -> bool:
+    # Triton needs Ampere or later on NVIDIA.
+    return not tensor.is_cuda or bool(torch.version.hip) or _capability(tensor.device) >= (8, 0)
+
+
+_capability = functools.cache(torch.cuda.get_device_capability)
+
+
+def _blocks(program: Program, grid: Grid) -> Blocks:
+    widths = {"all": grid.width, "half": grid.half, "rest": grid.width - 2 * grid.half}
+    used = {step.domain for step in program.steps}
+    columns = {domain: triton.next_power_of_2(width) for domain, width in widths.items() if domain in used}
+    looped = not program.is_elementwise and grid.width > _RESIDENT_WIDTH // (2 if program.accumulates else 1)
+    if looped or program.is_elementwise:
+        limit = _LOOP_WIDTH if looped else _BLOCK_ELEMENTS // 2
+        columns = {domain: min(width, limit) for domain, width in columns.items()}
+
+    # Triton uses 16-byte accesses only where it can prove that offsets and bounds allow them.
+    vectors = {store.address.name for store in program.stores if store.address.part}
+    vectors |= {step.attr.name for step in program.steps if step.op == "load" and step.attr.part}
+    strides = [s for name, each in zip(program.tensors, grid.strides, strict=True) if name in vectors for s in each]
+    multiple = math.gcd(8, grid.width, grid.half, *strides)
+    rows = max(_BLOCK_ELEMENTS // max(columns.values(), default=1), 1)
+    return Blocks(min(rows, triton.next_power_of_2(grid.span)), columns, looped, multiple, frozenset(vectors))
+
+
+def tile(program: Program, grid: Grid) -> Grid:
+    blocks = _blocks(program, grid)
+    grid = grid._replace(tile=blocks.columns.get("all", 1) if program.is_elementwise else grid.width)
+    steps = -(-grid.rows * grid.tiles // (_SUMMING_TASKS * blocks.rows)) if program.accumulates else 1
+    return grid._replace(chunk_rows=blocks.rows * min(steps, 128))
+
+
+def launcher(name: str, program: Program, grid: Grid, options: list[float]) -> Launch:
+    blocks = _blocks(program, grid)
+    source = TritonSource(name, program, grid, blocks)
+    kernel = _compile(name, source.text())[(grid.tasks,)]
+    numbers = [*options, *source.integers.values()]
+    elements = blocks.rows * max(blocks.columns.values(), default=1)
+    warps = min(max(elements // 512, 1), 16)
+    paired = [slot for slot, dtype in enumerate(program.dtypes) if dtype == "complex64"]
+
+    def launch(operands: list[Tensor]) -> None:
+        for slot in paired:
+            operands[slot] = torch.view_as_real(operands[slot])
+        with torch.cuda.device_of(operands[0]):
+            kernel(*operands, *numbers, num_warps=warps)
+
+    return launch
+
+
+@functools.cache
+def _compile(name: str, text: str) -> Any:
+    # Triton reads a kernel's source back through `inspect`, which looks in the line cache.
+    filename = f"<fusedops {name} {hashlib.sha256(text.encode()).hexdigest()[:16]}>"
+    linecache.cache[filename] = (len(text), None, text.splitlines(keepends=True), filename)
+    namespace = {"__name__": __name__, "tl": triton.language}
+    exec(compile(text, filename, "exec"), namespace)
+    return triton.jit(namespace[name])

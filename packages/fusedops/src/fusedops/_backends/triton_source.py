@@ -1,0 +1,248 @@
+"""A program as the source of a Triton kernel, which works on blocks of rows by columns."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from .._expression import PARTS, Address
+from .._grid import Grid
+from .._program import Program, Step, Store, Sweep
+
+_TEMPLATES = {
+    "add": "{} + {}",
+    "sub": "{} - {}",
+    "mul": "{} * {}",
+    "div": "{} / {}",
+    "lt": "{} < {}",
+    "le": "{} <= {}",
+    "neg": "{} * -1.0",
+    "abs": "tl.abs({})",
+    "sqrt": "tl.sqrt_rn({})",
+    "exp": "tl.exp({})",
+    "log": "tl.log({})",
+    "where": "tl.where({}, {}, {})",
+    "pair": "tl.join({}, {})",
+    "member": "tl.split({})[{attr}]",
+    "equals": "{} == {attr}",
+    "is_in_range": "({0} >= 0) & ({0} < all_width)",
+    "is_column": "{} == all_columns",
+    "round": "{}.to(tl.{attr}).to(tl.float32)",
+    "exponent": "({}.to(tl.int32, bitcast=True) << 23).to(tl.float32, bitcast=True)",
+    "copysign": "tl.where({1}.to(tl.int32, bitcast=True) < 0, tl.abs({0}) * -1.0, tl.abs({0}))",
+    "option": "tl.full([1, 1], {attr}, tl.float32)",
+    "width": "tl.full([1, 1], all_width, tl.float32)",
+}
+_IDENTITY = {"sum": "0.0", "max": "float('-inf')"}
+
+
+class Blocks(NamedTuple):
+    rows: int
+    columns: dict[str, int]  # by domain
+    looped: bool  # rows are too wide for registers, so each sweep reads them again
+    multiple: int  # divides the widths, and the strides of the vector tensors
+    vectors: frozenset[str]  # tensors with more than one number a row
+
+
+class TritonSource:
+    """The kernel takes the program's tensors, its options, and then `integers`."""
+
+    def __init__(self, name: str, program: Program, grid: Grid, blocks: Blocks) -> None:
+        self.name, self.program, self.grid, self.blocks = name, program, grid, blocks
+        self.integers: dict[str, int] = {}
+        self.lines: list[str] = []
+        self.depth = 1
+        self.known: set[int] = set()
+        self.sums = {store: f"sum{i}" for i, store in enumerate(program.stores) if store.accumulate}
+
+    def text(self) -> str:
+        self.locate_task()
+        if not self.blocks.looped:
+            for domain in self.blocks.columns:
+                self.set_columns(domain, "start")
+            for store, total in self.sums.items():
+                shape = self.shape(store.address, self.blocks.rows)
+                self.line(f"{total} = tl.zeros({shape}, tl.float32)")
+        with self.block(f"for top in range(first, last, {self.blocks.rows}):"):
+            self.locate_rows()
+            if not self.blocks.looped:
+                # All loads go first, to be in flight together.
+                for index, step in enumerate(self.program.steps):
+                    if step.op == "load":
+                        self.value(index)
+            for sweep in self.program.sweeps():
+                self.sweep(sweep)
+        if not self.blocks.looped:
+            for store, total in self.sums.items():
+                self.write_sum(store, total)
+        parameters = [f"{name}_base" for name in self.program.tensors] + self.program.options
+        return "\n".join([f"def {self.name}({', '.join([*parameters, *self.integers])}):", *self.lines, ""])
+
+    def line(self, text: str) -> None:
+        self.lines.append("    " * self.depth + text)
+
+    @contextlib.contextmanager
+    def block(self, header: str) -> Iterator[None]:
+        self.line(header)
+        self.depth += 1
+        yield
+        self.depth -= 1
+
+    def integer(self, name: str, value: int, multiple: int = 1) -> str:
+        self.integers[name] = value // multiple
+        return name if multiple == 1 else f"(tl.cast({name}, tl.int64) * {multiple})"
+
+    # Addresses
+
+    def locate_task(self) -> None:
+        grid, multiple = self.grid, self.blocks.multiple
+        for name in ("tiles", "chunks", "span", "chunk_rows"):
+            self.integer(name, getattr(grid, name))
+        self.line("task = tl.program_id(0).to(tl.int64)")
+        self.line("chunk = task // tiles")
+        self.line(f"start = task % tiles * {self.blocks.columns.get('all', 0)}")
+        self.line("first = chunk // chunks * span + chunk % chunks * chunk_rows")
+        self.line("last = tl.minimum(first + chunk_rows, (chunk // chunks + 1) * span)")
+        self.line(f"all_width = {self.integer('width', grid.width, multiple)}")
+        if grid.half:
+            self.line(f"half_width = {self.integer('half', grid.half, multiple)}")
+            self.line("rest_width = all_width - 2 * half_width")
+
+    def locate_rows(self) -> None:
+        grid = self.grid
+        self.line(f"index0 = top + tl.arange(0, {self.blocks.rows})[:, None]")
+        self.line("live = index0 < last")
+        for dim in range(len(grid.sizes) - 1, 0, -1):
+            size = self.integer(f"size{dim}", grid.sizes[dim])
+            self.line(f"index{dim} = index0 % {size}")
+            self.line(f"index0 = index0 // {size}")
+        for name, strides in zip(self.program.tensors, grid.strides, strict=True):
+            terms = [f"index{dim} * {self.stride(name, dim, s)}" for dim, s in enumerate(strides) if s]
+            self.line(f"{name}_rows = {name}_base + {' + '.join(terms) or 'index0 * 0'}")
+
+    def stride(self, name: str, dim: int | str, stride: int) -> str:
+        multiple = self.blocks.multiple if name in self.blocks.vectors else 1
+        complex64 = self.program.dtypes[self.program.tensors.index(name)] == "complex64"
+        return self.integer(f"{name}_stride{dim}", stride * (2 if complex64 else 1), multiple)
+
+    def set_columns(self, domain: str, start: str) -> None:
+        columns = self.blocks.columns[domain]
+        self.line(f"{domain}_columns = {start} + tl.arange(0, {columns})[None, :]")
+        self.line(f"{domain}_pairs = 2 * {start} + tl.arange(0, {2 * columns})[None, :]")
+
+    def shape(self, address: Address, rows: int) -> list[int]:
+        part = PARTS[address.part or "all"]
+        return [rows, self.blocks.columns[part.domain] if address.part else 1, *([2] if part.paired else [])]
+
+    def columns(self, address: Address) -> tuple[str, str]:
+        """A block's offsets within its rows, and which of them exist."""
+        assert address.part
+        domain, halves_before, paired = PARTS[address.part]
+        if paired:
+            return f"{domain}_pairs", f"({domain}_pairs < 2 * {domain}_width)"
+        skip = f"{halves_before} * half_width + " if halves_before else ""
+        return f"{skip}{domain}_columns", f"({domain}_columns < {domain}_width)"
+
+    # Memory
+
+    def load(self, address: Address) -> str:
+        rows = f"{address.name}_rows"
+        if address.part is None and address.dtype == "complex64":
+            return f"tl.join(tl.load({rows}, live), tl.load({rows} + 1, live))"
+        if address.part is None:
+            loaded = f"tl.load({rows}, live)"
+        else:
+            offsets, exists = self.columns(address)
+            loaded = f"tl.load({rows} + {offsets}, live & {exists})"
+            if PARTS[address.part].paired:
+                loaded = f"tl.reshape({loaded}, {self.shape(address, self.blocks.rows)})"
+        return loaded if address.dtype.startswith("int") else f"{loaded}.to(tl.float32)"
+
+    def flat(self, address: Address, value: str, rows: int) -> str:
+        shape = self.shape(address, rows)
+        return f"tl.reshape({value}, {[rows, 2 * shape[1]]})" if len(shape) == 3 else value
+
+    def store(self, store: Store) -> None:
+        address, value = store.address, self.value(store.step)
+        rows = f"{address.name}_rows"
+        if store.accumulate:
+            live = "live[:, :, None]" if PARTS[address.part or "all"].paired else "live"
+            share = f"tl.where({live}, {value}, 0.0)"
+            if self.blocks.looped:
+                self.write_sum(store, share)
+            else:
+                self.line(f"{self.sums[store]} += {share}")
+        elif address.part:
+            offsets, exists = self.columns(address)
+            self.line(f"tl.store({rows} + {offsets}, {self.flat(address, value, self.blocks.rows)}, live & {exists})")
+        else:
+            self.line(f"tl.store({rows}, {value}, live)")
+
+    def write_sum(self, store: Store, block: str) -> None:
+        name = store.address.name
+        offsets, exists = self.columns(store.address)
+        stride = self.stride(name, "_chunk", self.grid.chunk_strides[self.program.tensors.index(name)])
+        pointers = f"{name}_base + chunk * {stride} + {offsets}"
+        total = self.flat(store.address, f"tl.sum({block}, 0, keep_dims=True)", 1)
+        if self.blocks.looped:
+            total += f" + tl.load({pointers}, {exists})"
+        self.line(f"tl.store({pointers}, {total}, {exists})")
+
+    # Arithmetic
+
+    def sweep(self, sweep: Sweep) -> None:
+        for index in sweep.numbers:
+            self.value(index)
+        domain, steps = sweep.domain, self.program.steps
+        if not (self.blocks.looped and domain):
+            lanes = self.body(sweep)
+        else:
+            columns, numbers = self.blocks.columns[domain], set(self.known)
+            lanes = {index: f"lanes{index}" for index in sweep.reductions}
+            for index, name in lanes.items():
+                self.line(f"{name} = tl.full({[self.blocks.rows, columns]}, {_IDENTITY[steps[index].op]}, tl.float32)")
+            with self.block(f"for left in range(0, {domain}_width, {columns}):"):
+                self.set_columns(domain, "left")
+                for index, value in self.body(sweep).items():
+                    template = "{} + {}" if steps[index].op == "sum" else "tl.maximum({}, {})"
+                    self.line(f"{lanes[index]} = {template.format(lanes[index], value)}")
+            if any(store.accumulate for store in sweep.stores):
+                self.line("tl.debug_barrier()")  # the next row reads these sums back
+            self.known = numbers
+        for index, value in lanes.items():
+            self.line(f"v{index} = tl.{steps[index].op}({value}, 1, keep_dims=True)")
+            self.known.add(index)
+
+    def body(self, sweep: Sweep) -> dict[int, str]:
+        """Write the sweep's stores, and give what each of its reductions takes in."""
+        for store in sweep.stores:
+            self.store(store)
+        exists, steps = f"{sweep.domain}_columns < {sweep.domain}_width", self.program.steps
+        return {
+            index: f"tl.where({exists}, {self.value(steps[index].args[0])}, {_IDENTITY[steps[index].op]})"
+            for index in sweep.reductions
+        }
+
+    def value(self, index: int) -> str:
+        if index not in self.known:
+            step = self.program.steps[index]
+            self.line(f"v{index} = {self.compute(step, [self.value(arg) for arg in step.args])}")
+            self.known.add(index)
+        return f"v{index}"
+
+    def compute(self, step: Step, args: list[str]) -> str:
+        if step.op == "load":
+            return self.load(step.attr)
+        if step.op == "constant":
+            number = step.attr if math.isfinite(step.attr) else f"float('{step.attr}')"
+            return f"tl.full([1, 1], {number}, tl.float32)"
+        if step.op == "spread":
+            assert step.domain
+            source = self.program.steps[step.args[0]]
+            members = [2] if source.op == "load" and source.attr.dtype == "complex64" else []
+            return f"tl.broadcast_to({args[0]}, {[self.blocks.rows, self.blocks.columns[step.domain], *members]})"
+        if step.op == "div" and step.domain is None:
+            return f"tl.div_rn({args[0]}, {args[1]})"
+        return _TEMPLATES[step.op].format(*args, attr=step.attr)

@@ -1,0 +1,184 @@
+"""Registers a pair of formulas as `torch.ops.fusedops.NAME` and `NAME_backward`."""
+
+from __future__ import annotations
+
+import dataclasses
+import inspect
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ._kernel import Kernel
+from ._rows import FLOATS, Arguments, Rows
+from ._torch_private import any_requires_grad, below_autograd, is_direct, is_transformed, parse_schema
+from ._trace import Formula
+
+LIBRARY = torch.library.Library("fusedops", "DEF")
+
+
+class Op:
+    """A differentiable op.
+
+    Args:
+        schema: The torch schema, with tensors before options and with named outputs.
+        describe: Checks the arguments and gives the call's geometry.
+        forward: Takes the arguments by name, and returns the outputs by name.
+        backward: Takes the arguments, `grad_NAME` for each output, and any outputs that it names. It
+            returns each operand's gradient, before sums over broadcast dimensions. Gradients after
+            the first may be None.
+        constant: Outputs that have no gradient.
+        verify: Looks at the arguments and outputs after each run, to refuse bad values.
+    """
+
+    def __init__(
+        self,
+        schema: str,
+        describe: Callable[[Arguments], Rows],
+        forward: Formula,
+        backward: Formula,
+        *,
+        constant: Sequence[str] = (),
+        verify: Callable[[Arguments, list[Tensor]], None] | None = None,
+    ) -> None:
+        parsed = parse_schema(schema)
+        name, arguments = parsed.name, parsed.arguments
+        self._tensors = [arg.name for arg in arguments if "Tensor" in str(arg.type)]
+        options = [arg.name for arg in arguments[len(self._tensors) :]]
+        self._defaults = tuple(arg.default_value for arg in arguments)
+        self._describe, self._verify = describe, verify
+        self._outputs = [output.name for output in parsed.returns]
+        self._graded = [i for i, output in enumerate(self._outputs) if output not in constant]
+        wanted = inspect.signature(backward).parameters
+        self._kept = [i for i, output in enumerate(self._outputs) if output in wanted]
+        self._unread: dict[tuple[Any, ...], list[int]] = {}
+
+        grads = [f"grad_{self._outputs[i]}" for i in self._graded]
+        kept = [self._outputs[i] for i in self._kept]
+        self.forward = Kernel(name, self._tensors, options, describe, forward)
+        self.backward = Kernel(
+            f"{name}_backward",
+            [*grads, *kept, *self._tensors],
+            [*options, "needs"],
+            self._describe_backward,
+            lambda needs, **args: backward(**args),
+        )
+        declared = [part.split("=")[0].strip() for part in schema[len(name) + 1 : schema.index(")")].split(",")]
+        extra = [f"Tensor{'?' if tensor in grads[1:] else ''} {tensor}" for tensor in (*grads, *kept)]
+        backward_schema = f"{name}_backward({', '.join([*extra, *declared])}, bool[] needs) -> Tensor[]"
+
+        self._function: Any = type(
+            name.title().replace("_", ""),
+            (torch.autograd.Function,),
+            {"forward": staticmethod(self._record), "backward": staticmethod(self._differentiate)},
+        )
+        self.call = _register(
+            schema,
+            run=lambda *args: self._run(self._fill(args)),
+            fake=lambda *args: _unwrap(self.forward.empty(self._fill(args))),
+            composite=lambda *args: _unwrap(self.forward.composite(self._fill(args))),
+            autograd=self._autograd,
+        )
+        self.call_backward = _register(
+            backward_schema,
+            run=lambda *args: self.backward((*args[:-1], tuple(args[-1]))),
+            fake=lambda *args: self.backward.empty(args),
+            composite=lambda *args: self.backward.composite(args),
+            autograd=self._autograd_of_backward,
+        )
+
+    def _fill(self, args: tuple[Any, ...]) -> tuple[Any, ...]:
+        """Put back the trailing defaults that the dispatcher drops."""
+        return args + self._defaults[len(args) :]
+
+    def _run(self, args: tuple[Any, ...]) -> Any:
+        outputs = self.forward(args)
+        if self._verify:
+            self._verify(Arguments(self.forward.name, dict(zip(self.forward.names, args, strict=True))), outputs)
+        return _unwrap(outputs)
+
+    def _autograd(self, keys: Any, *args: Any) -> Any:
+        args = self._fill(args)
+        if is_transformed():
+            return _unwrap(self.forward.composite(args))
+        if torch.is_grad_enabled() and any_requires_grad(*args):
+            return self._function.apply(*args, keys)
+        return self._run(args) if is_direct(keys) else below_autograd(self.call, keys, args)
+
+    def _autograd_of_backward(self, keys: Any, *args: Any) -> list[Tensor]:
+        if is_transformed() or (torch.is_grad_enabled() and any_requires_grad(*args)):
+            return self.backward.composite(args)
+        if is_direct(keys):
+            return self.backward((*args[:-1], tuple(args[-1])))
+        return below_autograd(self.call_backward, keys, args)
+
+    def _record(self, ctx: Any, *args: Any) -> Any:
+        args, keys = args[:-1], args[-1]
+        result = self._run(args) if is_direct(keys) else below_autograd(self.call, keys, args)
+        outputs = result if isinstance(result, tuple) else (result,)
+        count = len(self._tensors)
+        saved = [*[outputs[i] for i in self._kept], *args[:count]]
+        ctx.options = (*args[count:], ctx.needs_input_grad[:count])
+        for index in self._unread_by_backward(outputs, saved, ctx.options):
+            saved[index] = _stand_in(saved[index])
+        ctx.save_for_backward(*saved)
+        if len(outputs) > 1:
+            ctx.set_materialize_grads(False)
+            ctx.first_output = outputs[0].shape
+            ctx.mark_non_differentiable(*[out for i, out in enumerate(outputs) if i not in self._graded])
+        return result
+
+    def _unread_by_backward(
+        self, outputs: Sequence[Tensor], saved: list[Any], options: tuple[Any, ...]
+    ) -> list[int]:
+        key = (saved[0].dtype, *[t is None for t in saved], *[o != 0 if type(o) is float else o for o in options])
+        if key not in self._unread:
+            reads = self.backward.reads((*[outputs[i] for i in self._graded], *saved, *options))
+            names = self.backward.names[len(self._graded) :]
+            self._unread[key] = [i for i, t in enumerate(saved) if t is not None and names[i] not in reads]
+        return self._unread[key]
+
+    def _differentiate(self, ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
+        saved = ctx.saved_tensors
+        first, *others = [grads[i] for i in self._graded]
+        if first is None:
+            first = saved[0].new_zeros(()).expand(ctx.first_output)
+        results = iter(self.call_backward(first, *others, *saved, *ctx.options))
+        return tuple([next(results) if needed else None for needed in ctx.needs_input_grad])
+
+    def _describe_backward(self, args: Arguments) -> Rows:
+        rows = self._describe(args)
+        for index, (name, (shape, _)) in enumerate(rows.outputs.items()):
+            if index == 0 or args.get(f"grad_{name}") is not None:
+                args.check_shape(f"grad_{name}", shape)
+            if index in self._kept:
+                args.check_shape(name, shape)
+        if len(args["needs"]) != len(self._tensors):
+            raise args.error(f"needs must have one flag for each of {', '.join(self._tensors)}")
+        needed = [name for name, flag in zip(self._tensors, args["needs"], strict=True) if flag]
+        tensors = {name: args.tensor(name, (*FLOATS, torch.complex64)) for name in needed}
+        return dataclasses.replace(
+            rows,
+            outputs={name: (tuple(tensor.shape), tensor.dtype) for name, tensor in tensors.items()},
+            per_row=(*rows.per_row, *(f"grad_{name}" for name in rows.per_row)),
+            halved=(*rows.halved, *(f"grad_{name}" for name in rows.halved)),
+        )
+
+
+def _unwrap(outputs: list[Tensor]) -> Any:
+    return outputs[0] if len(outputs) == 1 else tuple(outputs)
+
+
+def _stand_in(tensor: Tensor) -> Tensor:
+    """A tensor's shape and dtype without its memory."""
+    return tensor.new_empty_strided(tensor.shape, (0,) * tensor.dim())
+
+
+def _register(schema: str, *, run: Any, fake: Any, composite: Any, autograd: Any) -> Any:
+    name = LIBRARY.define(schema, tags=(torch.Tag.pt2_compliant_tag, torch.Tag.needs_exact_strides))
+    LIBRARY.impl(name, run, "CompositeExplicitAutograd")
+    LIBRARY.impl(name, autograd, "Autograd", with_keyset=True)
+    LIBRARY.impl(name, composite, "FuncTorchBatched")
+    torch.library.register_fake(f"fusedops::{name}", fake, lib=LIBRARY)
+    return getattr(torch.ops.fusedops, name).default

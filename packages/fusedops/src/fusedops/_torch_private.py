@@ -1,0 +1,31 @@
+"""Every private PyTorch name that the package uses."""
+
+from typing import Any
+
+import torch
+from torch._C import DispatchKey, DispatchKeySet
+
+# What `torch.library.register_autograd` uses. It costs as much as a small kernel, so ops do its work here.
+_AFTER_AUTOGRAD = torch._C._after_autograd_keyset  # type: ignore[attr-defined]
+any_requires_grad = torch._C._any_requires_grad  # type: ignore[attr-defined]
+parse_schema = torch._C.parse_schema
+
+_direct: dict[int, bool] = {}
+
+
+def is_direct(keys: DispatchKeySet) -> bool:
+    """Whether nothing (a mode, a subclass, a lazy conjugate) stands between autograd and the device."""
+    bits = keys.raw_repr()  # type: ignore[attr-defined]
+    if bits not in _direct:
+        _direct[bits] = (keys & _AFTER_AUTOGRAD).highestPriorityTypeId() in (DispatchKey.CPU, DispatchKey.CUDA)
+    return _direct[bits]
+
+
+def below_autograd(op: Any, keys: DispatchKeySet, args: tuple[Any, ...]) -> Any:
+    with torch._C._AutoDispatchBelowAutograd():
+        return op.redispatch(keys & _AFTER_AUTOGRAD, *args)
+
+
+def is_transformed() -> bool:
+    """Whether torch.func or forward-mode AD is active. Neither has a public test."""
+    return torch.autograd.forward_ad._current_level >= 0 or torch._C._are_functorch_transforms_active()

@@ -1,0 +1,39 @@
+"""Sends CPU tensors to another back end."""
+
+import contextlib
+from unittest import mock
+
+import numpy as np
+import torch
+
+from fusedops import _backends
+from fusedops._kernel import PLANS
+
+
+def _interpreted_cast(original):
+    """The interpreter truncates to bfloat16 and mishandles subnormals. GPUs round to nearest even."""
+    from triton.runtime.interpreter import TensorHandle
+
+    def cast(self, source, kind):
+        before, after = source.dtype.scalar, kind.scalar
+        data = np.ascontiguousarray(source.data)
+        if before.is_fp32() and after.is_bf16():
+            return TensorHandle(torch.tensor(data).bfloat16().view(torch.uint16).numpy(), after)
+        if before.is_bf16() and after.is_fp32():
+            return TensorHandle(torch.tensor(data).view(torch.bfloat16).float().numpy(), after)
+        return original(self, source, kind)
+
+    return cast
+
+
+@contextlib.contextmanager
+def route_cpu_to(name):
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(mock.patch.object(_backends, "_device_backend", lambda device_type: name))
+        stack.enter_context(mock.patch.dict(PLANS, clear=True))
+        if name == "triton":
+            from triton.runtime.interpreter import InterpreterBuilder as Builder
+
+            stack.enter_context(mock.patch.object(Builder, "cast_impl", _interpreted_cast(Builder.cast_impl)))
+            stack.enter_context(np.errstate(all="ignore"))
+        yield

@@ -1,0 +1,109 @@
+"""CPU kernels beside threads, forks and caches."""
+
+import os
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+from cases import MAIN, main_cases, with_gradients
+
+import fusedops
+from fusedops._backends import cpu
+
+
+@pytest.fixture
+def restore_threads():
+    threads = torch.get_num_threads()
+    yield
+    torch.set_num_threads(threads)
+
+
+@main_cases
+def test_bits_do_not_depend_on_the_number_of_threads(case, restore_threads):
+    inputs = case.inputs(torch.float32, (3, 300, 520))
+    grads = [torch.randn_like(output) for output in case.eager(inputs)]
+    results = []
+    for threads in (1, 2, 3):
+        torch.set_num_threads(threads)
+        results.append(with_gradients(case.fused, inputs, grads))
+        assert torch.get_num_threads() == threads
+    torch.testing.assert_close(results[1:], results[:1] * 2, rtol=0, atol=0)
+
+
+def test_several_threads_at_once():
+    def work(index):
+        case = MAIN[index % len(MAIN)]
+        return case.fused(inputs[index])
+
+    inputs = [MAIN[i % len(MAIN)].inputs(torch.float16, (2, 50 + i, 400), torch.bfloat16) for i in range(44)]
+    with ThreadPoolExecutor(4) as pool:
+        results = list(pool.map(work, range(44)))
+    torch.testing.assert_close(results, [work(index) for index in range(44)], rtol=0, atol=0)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="forks")
+def test_forked_workers():
+    x = torch.randn(4, 300, 512)
+    expected = fusedops.layer_norm(x)  # the parent's thread pool is now running
+    loader = torch.utils.data.DataLoader(
+        x, None, num_workers=2, collate_fn=fusedops.layer_norm, multiprocessing_context="fork", timeout=60
+    )
+    assert torch.equal(torch.stack(list(loader)), expected)
+
+
+@main_cases
+def test_new_shapes_compile_nothing(case):
+    def run(shape):
+        inputs = case.inputs(torch.float32, shape)
+        with_gradients(case.fused, inputs, [torch.randn_like(output) for output in case.eager(inputs)])
+        return cpu._row_function.cache_info().misses
+
+    assert run((2, 5, 72)) == run((1, 33, 1000)) == run((7, 2, 20))
+
+
+def python(code, **environment):
+    run = subprocess.run(
+        [sys.executable, "-c", code], env=os.environ | environment, capture_output=True, text=True, check=False
+    )
+    assert run.returncode == 0, run.stderr
+    return run.stdout.split()
+
+
+def test_compilers_load_only_when_a_kernel_runs():
+    code = """
+import sys, torch, fusedops
+heavy = ["numba", "triton", "torch._dynamo", "torch.distributed.tensor", "sympy"]
+print([name for name in heavy if name in sys.modules])
+x = torch.ones(2, 3, requires_grad=True)
+fusedops.mul_add(x, x, x).sum().backward()
+print([name for name in heavy if name in sys.modules])
+"""
+    assert python(code) == ["[]", "['numba']"]
+
+
+KERNEL = """
+import torch, fusedops
+from fusedops._backends import cpu
+x = torch.ones(2, 3, dtype=torch.float16)
+print(fusedops.mul_add(x, x, x.bfloat16()).sum().item(), fusedops.mul_add(*[x.bfloat16()] * 3).sum().item())
+print(cpu._task_function().cache_hits)
+"""
+
+
+def test_kernels_are_cached_on_disk(tmp_path):
+    assert python(KERNEL, NUMBA_CACHE_DIR=str(tmp_path)) == ["12.0", "12.0", "0"]
+    files = {path: path.stat().st_mtime_ns for path in tmp_path.rglob("*.nbc")}
+    assert python(KERNEL, NUMBA_CACHE_DIR=str(tmp_path)) == ["12.0", "12.0", "1"]
+    assert files == {path: path.stat().st_mtime_ns for path in tmp_path.rglob("*.nbc")}
+
+
+def test_no_writable_cache_folder(tmp_path):
+    (tmp_path / "file").touch()  # nobody, root included, can make a folder under a file
+    places = {"NUMBA_CACHE_DIR": str(tmp_path / "file" / "cache"), "NUMBA_CACHE_LOCATOR_CLASSES": "UserProvidedCacheLocator"}
+    assert python(KERNEL, **places) == ["12.0", "12.0", "0"]
+
+
+def test_a_processor_without_float16_or_wide_vectors(tmp_path):
+    assert python(KERNEL, NUMBA_CACHE_DIR=str(tmp_path), NUMBA_CPU_NAME="generic")[:2] == ["12.0", "12.0"]
