@@ -85,11 +85,15 @@ class Eager:
         return Eager.rope(Eager.rms_norm(x, weight, **options), cos, sin, interleaved)
 
     @staticmethod
-    def cross_entropy(logits, target, reduction="mean", softcap=None, z_loss=0.0, ignore_index=-100, **options):
+    def cross_entropy(
+        logits, target, reduction="mean", softcap=None, z_loss=0.0, ignore_index=-100, **options
+    ):
         logits = logits.to(torch.promote_types(logits.dtype, torch.float32))
         logits = softcap * torch.tanh(logits / softcap) if softcap else logits
         flat = logits.flatten(0, -2), target.flatten().long()
-        losses = F.cross_entropy(*flat, reduction="none", ignore_index=ignore_index, **options).view_as(target)
+        losses = F.cross_entropy(*flat, reduction="none", ignore_index=ignore_index, **options).view_as(
+            target
+        )
         counted = target != ignore_index
         if z_loss:
             losses = losses + z_loss * logits.logsumexp(-1).square() * counted
@@ -142,7 +146,13 @@ def as_tuple(outputs):
     return outputs if isinstance(outputs, tuple) else (outputs,)
 
 
-LOSS_OPTIONS = {"label_smoothing": 0.1, "softcap": 3.0, "z_loss": 0.01, "ignore_index": 0, "reduction": "none"}
+LOSS_OPTIONS = {
+    "label_smoothing": 0.1,
+    "softcap": 3.0,
+    "z_loss": 0.01,
+    "ignore_index": 0,
+    "reduction": "none",
+}
 
 # The fullest form of each op.
 MAIN = [

@@ -38,7 +38,9 @@ def compile_in_place_of_launch(kernel, *args, grid, warmup, num_warps):
     source = ASTSource(kernel, signature, constants, attrs)
     built = triton.compile(source, target=TARGETS[sys.argv[1]], options={"num_warps": num_warps})
     accesses = re.findall(r"(?:ld|st)\.global\S*", built.asm.get("ptx", ""))
-    report.append({"kernel": kernel.__name__, "label": label, "bytes": len(built.kernel), "accesses": accesses})
+    report.append(
+        {"kernel": kernel.__name__, "label": label, "bytes": len(built.kernel), "accesses": accesses}
+    )
 
 
 with (

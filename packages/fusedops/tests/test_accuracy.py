@@ -19,7 +19,9 @@ def test_operands_keep_their_own_dtypes(case, backend):
 
 
 @main_cases
-@pytest.mark.parametrize("shape", [(3, 7, 2), (2, 9, 17), (2, 3, 1152), (2, 2, 66_001), (3, 171, 40)], ids=str)
+@pytest.mark.parametrize(
+    "shape", [(3, 7, 2), (2, 9, 17), (2, 3, 1152), (2, 2, 66_001), (3, 171, 40)], ids=str
+)
 def test_shapes(case, shape, backend):
     check_accuracy(case, case.inputs(torch.float32, shape))
 
@@ -72,7 +74,9 @@ def test_activations_over_their_whole_range(act, backend):
     exact = ACTIVATIONS[act](x.double())
     y = fusedops.bias_act(x, act=act)
     torch.testing.assert_close(y.double(), exact, rtol=5e-7, atol=1e-7)
-    torch.testing.assert_close(*(torch.autograd.grad(each.sum(), x)[0] for each in (y, exact)), rtol=2e-6, atol=3e-7)
+    torch.testing.assert_close(
+        *(torch.autograd.grad(each.sum(), x)[0] for each in (y, exact)), rtol=2e-6, atol=3e-7
+    )
 
 
 @pytest.mark.parametrize("mean", [1e3, 1e6])

@@ -29,7 +29,10 @@ def test_real_input_matches_torch_exactly(dtype, backend):
 
 def test_special_complex_numbers(backend):
     real, imaginary = torch.tensor(list(itertools.product(SPECIAL, SPECIAL))).unbind(1)
-    result, exact = fusedops.angle(torch.complex(real, imaginary)), torch.atan2(imaginary.double(), real.double())
+    result, exact = (
+        fusedops.angle(torch.complex(real, imaginary)),
+        torch.atan2(imaginary.double(), real.double()),
+    )
     valid = ~exact.isnan()
     assert torch.equal(result.isnan(), ~valid)
     assert torch.equal(result[valid].signbit(), exact[valid].signbit())

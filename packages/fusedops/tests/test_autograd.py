@@ -9,7 +9,9 @@ import fusedops
 
 def positional(case, inputs):
     names = list(leaves(inputs))
-    return lambda *tensors: case.fused(inputs | dict(zip(names, tensors, strict=True))), [inputs[n] for n in names]
+    return lambda *tensors: case.fused(inputs | dict(zip(names, tensors, strict=True))), [
+        inputs[n] for n in names
+    ]
 
 
 def random_grads(case, inputs):
@@ -113,7 +115,11 @@ def test_forward_mode_and_torch_func(device):
     def results(norm):
         with forward_ad.dual_level():
             pushed = forward_ad.unpack_dual(norm(forward_ad.make_dual(x, tangent), weight[0])).tangent
-        per_sample = torch.vmap(torch.func.grad(lambda w, row: norm(row, w).sin().sum()), (None, 0))(weight[0], x)
+        per_sample = torch.vmap(torch.func.grad(lambda w, row: norm(row, w).sin().sum()), (None, 0))(
+            weight[0], x
+        )
         return pushed, per_sample, torch.vmap(norm)(x, weight)
 
-    torch.testing.assert_close(results(fusedops.rms_norm), results(lambda x, w: torch.rms_norm(x, [10], w, 1e-6)))
+    torch.testing.assert_close(
+        results(fusedops.rms_norm), results(lambda x, w: torch.rms_norm(x, [10], w, 1e-6))
+    )

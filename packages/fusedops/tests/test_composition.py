@@ -27,13 +27,19 @@ def run(function, case, inputs):
 @main_cases
 def test_opcheck(case, device):
     inputs = case.inputs(torch.bfloat16, others=torch.float32)
-    inputs = {name: t.transpose(0, 1).contiguous().transpose(0, 1) if t.dim() > 1 else t for name, t in inputs.items()}
+    inputs = {
+        name: t.transpose(0, 1).contiguous().transpose(0, 1) if t.dim() > 1 else t
+        for name, t in inputs.items()
+    }
     with Calls() as mode:
         run(case.fused, case, inputs)
     (forward, args), (backward, backward_args) = mode.calls
 
     def fresh(args, grad):
-        return tuple(a.detach().requires_grad_(grad and a.is_floating_point()) if torch.is_tensor(a) else a for a in args)
+        return tuple(
+            a.detach().requires_grad_(grad and a.is_floating_point()) if torch.is_tensor(a) else a
+            for a in args
+        )
 
     torch.library.opcheck(forward, fresh(args, True))
     torch.library.opcheck(backward, fresh(backward_args, False))
@@ -69,7 +75,9 @@ def test_inference_mode_and_autocast_change_nothing(case, device):
     inputs = case.inputs(torch.bfloat16, others=torch.float32)
     expected = case.fused(inputs)
     with torch.inference_mode():
-        torch.testing.assert_close(case.fused({n: t.clone() for n, t in inputs.items()}), expected, rtol=0, atol=0)
+        torch.testing.assert_close(
+            case.fused({n: t.clone() for n, t in inputs.items()}), expected, rtol=0, atol=0
+        )
     with torch.autocast(device, torch.bfloat16):
         torch.testing.assert_close(case.fused(inputs), expected, rtol=0, atol=0)
 

@@ -7,7 +7,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from cases import MAIN, main_cases, with_gradients
+from cases import MAIN, check_accuracy, main_cases, with_gradients
+from routing import route_cpu_to
 
 import fusedops
 from fusedops._backends import cpu
@@ -30,6 +31,14 @@ def test_bits_do_not_depend_on_the_number_of_threads(case, restore_threads):
         results.append(with_gradients(case.fused, inputs, grads))
         assert torch.get_num_threads() == threads
     torch.testing.assert_close(results[1:], results[:1] * 2, rtol=0, atol=0)
+
+
+@main_cases
+@pytest.mark.parametrize("lanes", [16, 32])
+def test_the_vector_widths_of_other_processors(case, lanes, monkeypatch):
+    monkeypatch.setattr(cpu, "LANES", lanes)
+    with route_cpu_to("numba"):
+        check_accuracy(case, case.inputs(torch.bfloat16, (2, 5, 1100)))
 
 
 def test_several_threads_at_once():
@@ -65,7 +74,11 @@ def test_new_shapes_compile_nothing(case):
 
 def python(code, **environment):
     run = subprocess.run(
-        [sys.executable, "-c", code], env=os.environ | environment, capture_output=True, text=True, check=False
+        [sys.executable, "-c", code],
+        env=os.environ | environment,
+        capture_output=True,
+        text=True,
+        check=False,
     )
     assert run.returncode == 0, run.stderr
     return run.stdout.split()
@@ -101,7 +114,10 @@ def test_kernels_are_cached_on_disk(tmp_path):
 
 def test_no_writable_cache_folder(tmp_path):
     (tmp_path / "file").touch()  # nobody, root included, can make a folder under a file
-    places = {"NUMBA_CACHE_DIR": str(tmp_path / "file" / "cache"), "NUMBA_CACHE_LOCATOR_CLASSES": "UserProvidedCacheLocator"}
+    places = {
+        "NUMBA_CACHE_DIR": str(tmp_path / "file" / "cache"),
+        "NUMBA_CACHE_LOCATOR_CLASSES": "UserProvidedCacheLocator",
+    }
     assert python(KERNEL, **places) == ["12.0", "12.0", "0"]
 
 

@@ -18,7 +18,9 @@ def scattered(tensor, rng):
     if base.is_floating_point():
         base.fill_(torch.nan)
     view = base.permute([order.index(dim) for dim in range(tensor.dim())])
-    view = view[tuple(slice(1, 1 + size * step, step) for size, step in zip(tensor.shape, steps, strict=True))]
+    view = view[
+        tuple(slice(1, 1 + size * step, step) for size, step in zip(tensor.shape, steps, strict=True))
+    ]
     view.copy_(tensor.detach())
     if tensor.dim() and rng.random() < 0.2:
         view = view.narrow(rng.randrange(tensor.dim()), 0, 1).expand(tensor.shape)
@@ -50,7 +52,9 @@ def copies(function):
     function()
     with profile(record_shapes=True) as recording:
         function()
-    return [event.input_shapes[0] for event in recording.events() if event.name in ("aten::copy_", "aten::cat")]
+    return [
+        event.input_shapes[0] for event in recording.events() if event.name in ("aten::copy_", "aten::cat")
+    ]
 
 
 @pytest.mark.parametrize("length", [1, 6])
@@ -72,7 +76,11 @@ def test_transposed_heads_are_read_in_place_and_keep_their_layout(device):
 
 def test_channels_last_is_read_in_place_and_keeps_its_layout(backend):
     x = torch.randn(2, 20, 5, 6).contiguous(memory_format=torch.channels_last).requires_grad_()
-    inputs = {"a": x, "b": torch.randn_like(x).requires_grad_(), "c": torch.randn(20, 1, 1, requires_grad=True)}
+    inputs = {
+        "a": x,
+        "b": torch.randn_like(x).requires_grad_(),
+        "c": torch.randn(20, 1, 1, requires_grad=True),
+    }
     assert fusedops.mul_add(**inputs).stride() == x.stride()
     check_accuracy(Case("mul_add", ""), inputs)
 
@@ -82,13 +90,18 @@ def test_gradients_of_a_sum_are_read_in_place(case, device):
     inputs = case.inputs(torch.float32)
     main, outputs = next(iter(inputs.values())), case.fused(inputs)
     grads = [torch.tensor(0.5).expand_as(output) for output in outputs]
-    assert list(main.shape) not in copies(lambda: torch.autograd.grad(outputs, main, grads, retain_graph=True))
+    assert list(main.shape) not in copies(
+        lambda: torch.autograd.grad(outputs, main, grads, retain_graph=True)
+    )
     check_accuracy(case, inputs, grads)
 
 
 def test_many_dimensions_that_do_not_merge(backend):
     a = torch.randn(3, 2, 3, 2, 3, 2, 20, requires_grad=True)
-    b, c = torch.randn(3, 1, 3, 1, 3, 1, 20, requires_grad=True), torch.randn(2, 1, 2, 1, 2, 1, requires_grad=True)
+    b, c = (
+        torch.randn(3, 1, 3, 1, 3, 1, 20, requires_grad=True),
+        torch.randn(2, 1, 2, 1, 2, 1, requires_grad=True),
+    )
     check_accuracy(Case("mul_add", ""), {"a": a, "b": b, "c": c})
 
 

@@ -64,7 +64,9 @@ class Op:
             self._describe_backward,
             lambda needs, **args: backward(**args),
         )
-        declared = [part.split("=")[0].strip() for part in schema[len(name) + 1 : schema.index(")")].split(",")]
+        declared = [
+            part.split("=")[0].strip() for part in schema[len(name) + 1 : schema.index(")")].split(",")
+        ]
         extra = [f"Tensor{'?' if tensor in grads[1:] else ''} {tensor}" for tensor in (*grads, *kept)]
         backward_schema = f"{name}_backward({', '.join([*extra, *declared])}, bool[] needs) -> Tensor[]"
 
@@ -95,7 +97,9 @@ class Op:
     def _run(self, args: tuple[Any, ...]) -> Any:
         outputs = self.forward(args)
         if self._verify:
-            self._verify(Arguments(self.forward.name, dict(zip(self.forward.names, args, strict=True))), outputs)
+            self._verify(
+                Arguments(self.forward.name, dict(zip(self.forward.names, args, strict=True))), outputs
+            )
         return _unwrap(outputs)
 
     def _autograd(self, keys: Any, *args: Any) -> Any:
@@ -132,7 +136,11 @@ class Op:
     def _unread_by_backward(
         self, outputs: Sequence[Tensor], saved: list[Any], options: tuple[Any, ...]
     ) -> list[int]:
-        key = (saved[0].dtype, *[t is None for t in saved], *[o != 0 if type(o) is float else o for o in options])
+        key = (
+            saved[0].dtype,
+            *[t is None for t in saved],
+            *[o != 0 if type(o) is float else o for o in options],
+        )
         if key not in self._unread:
             reads = self.backward.reads((*[outputs[i] for i in self._graded], *saved, *options))
             names = self.backward.names[len(self._graded) :]

@@ -12,7 +12,7 @@ from torch import Tensor
 from ._backends import Backend
 from ._grid import Grid, coalesce
 from ._memory import WORTHWHILE_BYTES, advise_huge_pages
-from ._rows import Arguments, Rows, Shape, dense_strides
+from ._rows import ArgumentError, Arguments, Rows, Shape, dense_strides
 from ._trace import OUTPUT, Formula, trace
 
 
@@ -54,12 +54,21 @@ class Plan:
         inner = min((summed[name] for name in accumulated), default=len(self._leading))
         self._span_dims = self._leading[len(self._leading) - inner :]
         program = trace(
-            formula, args, rows, backend.EXPANSIONS, column=self._column, summed=summed, accumulated=accumulated
+            formula,
+            args,
+            rows,
+            backend.EXPANSIONS,
+            column=self._column,
+            summed=summed,
+            accumulated=accumulated,
         )
 
         positions = list(args)
         self._first = positions.index(next(iter(args.tensors())))
-        self._inputs = [positions.index(name) for name in program.inputs]
+        self._op = args.op
+        self._inputs = [
+            (positions.index(name), name, _extent(args[name]), args[name].itemsize) for name in program.inputs
+        ]
         self._copies: list[tuple[int, Callable[[Tensor], Tensor]]] = []
         strides = [self._read(slot, name, args[name]) for slot, name in enumerate(program.inputs)]
         buffers = {}
@@ -74,7 +83,9 @@ class Plan:
 
         chunk_strides = [0] * len(program.inputs)
         chunk_strides += [b.shape[self._column] if name in accumulated else 0 for name, b in buffers.items()]
-        grid = backend.tile(program, self._grid(strides, chunk_strides, program.is_elementwise and not summed))
+        grid = backend.tile(
+            program, self._grid(strides, chunk_strides, program.is_elementwise and not summed)
+        )
         for name in accumulated:
             buffers[name] = self._chunked(buffers[name], grid.chunks)
         self._outputs = [buffer.allocator() for buffer in buffers.values()]
@@ -86,7 +97,12 @@ class Plan:
         self._launch = backend.launcher(args.op, program, grid, [args[name] for name in program.options])
 
     def __call__(self, args: Sequence[Any]) -> list[Tensor]:
-        inputs = [args[position] for position in self._inputs]
+        inputs = []
+        for position, name, extent, itemsize in self._inputs:
+            tensor = args[position]
+            if (tensor.storage_offset() + extent) * itemsize > tensor.untyped_storage().nbytes():
+                raise ArgumentError(f"fusedops.{self._op}: the storage of {name} has been freed or shrunk")
+            inputs.append(tensor)
         like = args[self._first]
         for slot, allocate in self._copies:
             inputs[slot] = allocate(like).copy_(inputs[slot])
@@ -146,3 +162,8 @@ class Plan:
             width *= sizes.pop()
         span = math.prod(sizes if merge_columns else (self._shape[dim] for dim in self._span_dims))
         return Grid(*coalesce(sizes, strides), chunk_strides, width, self._rows.half, span)
+
+
+def _extent(tensor: Tensor) -> int:
+    """Elements from a tensor's first to its last, in memory."""
+    return 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))

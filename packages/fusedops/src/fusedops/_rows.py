@@ -42,7 +42,9 @@ class Rows:
             return None
         if name in self.halved:
             return "low"
-        return "all" if self.padded(name, shape, 1)[column] == self.padded("", self.shape, 1)[column] else None
+        return (
+            "all" if self.padded(name, shape, 1)[column] == self.padded("", self.shape, 1)[column] else None
+        )
 
     def order(self, tensors: Sequence[Tensor]) -> list[int]:
         """Dimensions from outermost to innermost, as the first whole tensor lies in memory."""

@@ -6,8 +6,8 @@ import torch
 from torch._C import DispatchKey, DispatchKeySet
 
 # What `torch.library.register_autograd` uses. It costs as much as a small kernel, so ops do its work here.
-_AFTER_AUTOGRAD = torch._C._after_autograd_keyset  # type: ignore[attr-defined]
-any_requires_grad = torch._C._any_requires_grad  # type: ignore[attr-defined]
+_AFTER_AUTOGRAD = torch._C._after_autograd_keyset
+any_requires_grad = torch._C._any_requires_grad
 parse_schema = torch._C.parse_schema
 
 _direct: dict[int, bool] = {}
@@ -15,9 +15,12 @@ _direct: dict[int, bool] = {}
 
 def is_direct(keys: DispatchKeySet) -> bool:
     """Whether nothing (a mode, a subclass, a lazy conjugate) stands between autograd and the device."""
-    bits = keys.raw_repr()  # type: ignore[attr-defined]
+    bits = keys.raw_repr()
     if bits not in _direct:
-        _direct[bits] = (keys & _AFTER_AUTOGRAD).highestPriorityTypeId() in (DispatchKey.CPU, DispatchKey.CUDA)
+        _direct[bits] = (keys & _AFTER_AUTOGRAD).highestPriorityTypeId() in (
+            DispatchKey.CPU,
+            DispatchKey.CUDA,
+        )
     return _direct[bits]
 
 

@@ -25,9 +25,8 @@ from torch import Tensor
 
 from .._grid import Grid
 from .._program import Program
-from .._rows import ArgumentError
 from . import Launch, elementary
-from .simd import ITEM_BYTES, RowLoop
+from .simd import RowLoop
 
 EXPANSIONS = elementary.EXPANSIONS
 
@@ -49,14 +48,13 @@ _parallel_for = _torch_library().torch_parallel_for
 _parallel_for.argtypes = ctypes.c_int64, ctypes.c_int64, ctypes.c_int64, ctypes.c_void_p, ctypes.c_char_p
 
 
-@functools.cache
-def _converts_float16() -> bool:
-    features = cpu_target.target_context.codegen().magic_tuple()[2]
-    return "+f16c" in features or platform.machine().lower() in ("arm64", "aarch64")
+_FEATURES = cpu_target.target_context.codegen().magic_tuple()[2]
+_CONVERTS_FLOAT16 = "+f16c" in _FEATURES or platform.machine().lower() in ("arm64", "aarch64")
+LANES = 32 if "+avx512bw" in _FEATURES else 16  # one register of 16-bit numbers
 
 
 def supports(tensor: Tensor) -> bool:
-    return tensor.dtype != torch.float16 or _converts_float16()
+    return tensor.dtype != torch.float16 or _CONVERTS_FLOAT16
 
 
 def tile(program: Program, grid: Grid) -> Grid:
@@ -71,8 +69,10 @@ def tile(program: Program, grid: Grid) -> Grid:
 def launcher(name: str, program: Program, grid: Grid, options: list[float]) -> Launch:
     tensors = program.tensors
     assert len(tensors) <= _MAX_TENSORS
-    item_bytes = [ITEM_BYTES[dtype] for dtype in program.dtypes]
-    words = [_row_function(program).address, len(tensors), len(grid.sizes), len(options)]
+    item_bytes = [getattr(torch, dtype).itemsize for dtype in program.dtypes]
+    # An exponential is a long chain of steps, so it needs more lanes to keep the processor busy.
+    lanes = 32 if any(step.op == "exponent" for step in program.steps) else LANES
+    words = [_row_function(program, lanes).address, len(tensors), len(grid.sizes), len(options)]
     words += [grid.width, grid.half, grid.span, grid.chunk_rows, grid.chunks, grid.tile, grid.tiles]
     words += reversed(grid.sizes)
     for strides in [*reversed(list(zip(*grid.strides, strict=True))), grid.chunk_strides]:
@@ -83,10 +83,7 @@ def launcher(name: str, program: Program, grid: Grid, options: list[float]) -> L
     grain = max(_THREAD_ELEMENTS * tasks // (grid.rows * grid.width), 1)
 
     def launch(operands: list[Tensor]) -> None:
-        pointers = [operand.data_ptr() for operand in operands]
-        if 0 in pointers:
-            raise ArgumentError(f"fusedops.{name}: the storage of {tensors[pointers.index(0)]} has been freed")
-        if _parallel_for(0, tasks, grain, walk, head + pack(*pointers)):
+        if _parallel_for(0, tasks, grain, walk, head + pack(*map(Tensor.data_ptr, operands))):
             raise RuntimeError(f"fusedops.{name}: PyTorch's thread pool failed")
 
     return launch
@@ -128,7 +125,9 @@ def _walk_tasks(begin: int, end: int, table: Any) -> None:
 
 @intrinsic
 def _advance(typing: Any, words: Any, count: Any) -> Any:
-    return _WORDS(_WORDS, types.int64), lambda context, builder, signature, args: builder.gep(args[0], args[1:])
+    return _WORDS(_WORDS, types.int64), lambda context, builder, signature, args: builder.gep(
+        args[0], args[1:]
+    )
 
 
 @intrinsic
@@ -148,13 +147,13 @@ def _call_rows(typing: Any, function: Any, a: Any, b: Any, c: Any, d: Any, e: An
     return types.void(types.int64, *_ROWS.args), generate
 
 
-_programs: dict[str, Program] = {}
+_programs: dict[str, tuple[int, Program]] = {}
 
 
 @intrinsic(prefer_literal=True)
 def _run_program(typing: Any, key: Any, args: Any) -> Any:
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> None:
-        RowLoop(builder, _programs[key.literal_value], *cgutils.unpack_tuple(builder, values[1])).emit()
+        RowLoop(builder, *_programs[key.literal_value], *cgutils.unpack_tuple(builder, values[1])).emit()
 
     return types.void(key, args), generate
 
@@ -165,11 +164,16 @@ def _task_function() -> Any:
 
 
 @functools.cache
-def _row_function(program: Program) -> Any:
+def _package_digest() -> bytes:
+    sources = sorted(Path(__file__).parents[1].rglob("*.py"))
+    return hashlib.sha256(b"".join(path.read_bytes() for path in sources)).digest()
+
+
+@functools.cache
+def _row_function(program: Program, lanes: int) -> Any:
     # numba notices changes to this file alone, so the key covers the code generator too.
-    generator = Path(__file__).with_name("simd.py").read_bytes()
-    key = hashlib.sha256(repr(program).encode() + generator).hexdigest()[:24]
-    _programs[key] = program
+    key = hashlib.sha256(repr((lanes, program)).encode() + _package_digest()).hexdigest()[:24]
+    _programs[key] = lanes, program
 
     def rows(addresses: Any, steps: Any, options: Any, count: int, start: int, stop: int, half: int) -> None:
         _run_program(key, (addresses, steps, options, count, start, stop, half))

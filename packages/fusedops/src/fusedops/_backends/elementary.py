@@ -8,14 +8,19 @@ from collections.abc import Sequence
 
 from .._expression import Value, apply, as_value, copysign, exp, where
 
-# (e^r - 1 - r) / r^2 for |r| <= ln(2) / 2
-_EXP = (0.00138825225, 0.008366514, 0.0416672006, 0.166665435, 0.49999997)
+# (e^r - 1) / r for |r| <= ln(2) / 2
+_EXP = (0.00138436537, 0.0083741555, 0.0416680016, 0.166664317, 0.49999994, 1.0)
 # (atan(t) - t) / t^3 in powers of t^2, for 0 <= t <= 1
-_ATAN = (0.0029206886, -0.0163679142, 0.0432118364, -0.0755221248, 0.106660038, -0.142110556, 0.199937731, -0.333331525)  # fmt: skip
+_ATAN = (
+    0.0029206886, -0.0163679142, 0.0432118364, -0.0755221248,
+    0.106660038, -0.142110556, 0.199937731, -0.333331525,
+)  # fmt: skip
 # cdf(-a) * exp(a^2 / 2) / t in powers of t = 1 / (1 + 0.3 a), for a >= 0
-_TAIL = (0.0359519124, -0.157819837, 0.206330255, -0.0524876453, 0.127199501, 0.100583516, 0.120599568, 0.119642735)  # fmt: skip
+_TAIL = (
+    0.0359519124, -0.157819837, 0.206330255, -0.0524876453,
+    0.127199501, 0.100583516, 0.120599568, 0.119642735,
+)  # fmt: skip
 
-_LN2_HIGH = 45426 / 65536  # few enough bits that its multiples are exact
 _TO_INTEGER = 1.5 * 2**23 + 127  # adding it rounds, and leaves a biased exponent in the low bits
 
 
@@ -29,14 +34,12 @@ def _polynomial(x: Value, coefficients: Sequence[float]) -> Value:
 def _power_and_fraction(x: Value) -> tuple[Value, Value]:
     """2^n and f such that e^x = 2^n (1 + f), for |x| < 89. The ends of that range give 0 and infinity."""
     biased = x * math.log2(math.e) + _TO_INTEGER
-    n = biased - _TO_INTEGER
-    r = x - n * _LN2_HIGH - n * (math.log(2) - _LN2_HIGH)
-    return apply("exponent", biased), _polynomial(r, _EXP) * (r * r) + r
+    r = x - (biased - _TO_INTEGER) * math.log(2)
+    return apply("exponent", biased), _polynomial(r, _EXP) * r
 
 
 def _exp(x: Value) -> Value:
-    x = where(x < -88.0, -88.0, x)
-    power, fraction = _power_and_fraction(where(x > 88.8, 88.8, x))
+    power, fraction = _power_and_fraction(where(x < -88.0, -88.0, x))
     return power * (fraction + 1)
 
 
@@ -66,7 +69,7 @@ def _atan2(y: Value, x: Value) -> Value:
 
 EXPANSIONS = {
     "exp": _exp,
-    "sigmoid": lambda x: 1 / (1 + exp(-x)),
+    "sigmoid": lambda x: 1 / (1 + exp(-where(x < -88.8, -88.8, x))),
     "tanh": _tanh,
     "normal_cdf": _normal_cdf,
     "atan2": _atan2,

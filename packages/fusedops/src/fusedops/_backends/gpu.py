@@ -45,7 +45,9 @@ def _blocks(program: Program, grid: Grid) -> Blocks:
     # Triton uses 16-byte accesses only where it can prove that offsets and bounds allow them.
     vectors = {store.address.name for store in program.stores if store.address.part}
     vectors |= {step.attr.name for step in program.steps if step.op == "load" and step.attr.part}
-    strides = [s for name, each in zip(program.tensors, grid.strides, strict=True) if name in vectors for s in each]
+    strides = [
+        s for name, each in zip(program.tensors, grid.strides, strict=True) if name in vectors for s in each
+    ]
     multiple = math.gcd(8, grid.width, grid.half, *strides)
     rows = max(_BLOCK_ELEMENTS // max(columns.values(), default=1), 1)
     return Blocks(min(rows, triton.next_power_of_2(grid.span)), columns, looped, multiple, frozenset(vectors))

@@ -76,7 +76,9 @@ def run(program: Program, args: Mapping[str, Any], rows: Rows) -> list[Tensor]:
     results = []
     for name, (own_shape, own_dtype) in rows.outputs.items():
         pieces = [
-            _columns(values[store.step], store.address, (*shape[:-1], widths[program.steps[store.step].domain]))
+            _columns(
+                values[store.step], store.address, (*shape[:-1], widths[program.steps[store.step].domain])
+            )
             for store in program.stores
             if store.address.name == OUTPUT + name
         ]

@@ -16,54 +16,40 @@ from numba.core import cgutils
 
 from .._expression import PARTS, Address
 from .._program import Program, Step, Store, Sweep
+from .vectors import F32, I8, I32, I64, STORED, Vectors, constant, filled, suffix
 
-LANES = 16
-_BLOCK = 16 * LANES  # sums restart at this many columns, to keep rounding errors from piling up
+_BLOCK_VECTORS = 16  # sums restart this often, to keep rounding errors from piling up
 
-ITEM_BYTES = {"float32": 4, "bfloat16": 2, "float16": 2, "complex64": 8, "int64": 8, "int32": 4}
-
-I1, I8, I16, I32, I64 = (ir.IntType(bits) for bits in (1, 8, 16, 32, 64))
-F32 = ir.FloatType()
-_STORED = {"float32": F32, "complex64": F32, "bfloat16": I16, "float16": ir.HalfType(), "int64": I64, "int32": I32}
 _ARITHMETIC = {"add": "fadd", "sub": "fsub", "mul": "fmul", "div": "fdiv"}
-_INTRINSICS = {"abs": "fabs", "sqrt": "sqrt", "copysign": "copysign", "log": "log"}
+_FUNCTIONS = {"abs": "fabs", "sqrt": "sqrt", "copysign": "copysign", "log": "log"}
 _IDENTITY = {"sum": 0.0, "max": -math.inf}
 
 
-def _vector(element: Any, count: int = LANES) -> Any:
-    return ir.VectorType(element, count)
-
-
-def _constant(element: Any, value: float, count: int = LANES) -> Any:
-    return ir.Constant(_vector(element, count), [value] * count)
-
-
-def _indices(values: Any) -> Any:
-    values = list(values)
-    return ir.Constant(_vector(I32, len(values)), values)
-
-
-def _suffix(vector: Any) -> str:
-    return f"v{vector.count}{vector.element.intrinsic_name}"
-
-
-class RowLoop:
+class RowLoop(Vectors):
     """Emits the loop over `count` rows, each from column `start` to `stop`."""
 
-    def __init__(self, builder: Any, program: Program, *args: Any) -> None:
-        self.b, self.program = builder, program
-        self.addresses, self.strides, self.options, self.count, start, stop, self.half = args
-        self.width = stop
+    def __init__(self, builder: Any, lanes: int, program: Program, *args: Any) -> None:
+        loads = [step.attr for step in program.steps if step.op == "load"]
+        any_nan = any(load.dtype not in ("bfloat16", "int64", "int32") for load in loads)
+        super().__init__(builder, lanes, any_nan=any_nan)
+        self.program = program
+        self.addresses, self.strides, self.options, self.count, start, self.width, self.half = args
         self.bounds = {
-            "all": (start, stop),
+            "all": (start, self.width),
             "half": (I64(0), self.half),
-            "rest": (I64(0), builder.sub(stop, builder.shl(self.half, I64(1)))),
+            "rest": (I64(0), builder.sub(self.width, builder.shl(self.half, I64(1)))),
         }
+        # In these domains a vector holds its even columns and then its odd ones, which suits bfloat16.
+        parts = [(PARTS[a.part], a.dtype) for a in (*loads, *(s.address for s in program.stores)) if a.part]
+        self.unzipped = {part.domain for part, dtype in parts if dtype == "bfloat16"}
+        self.unzipped -= {part.domain for part, _ in parts if part.paired}
+
+        self.next_rows: dict[str, Any] = {}
         self.rows: dict[str, Any] = {}  # where each tensor's current row begins
         self.values: dict[int, Any] = {}
         self.reloads: dict[int, Address] = {}
         self.column: Any = None
-        self.mask: Any = None  # set in a row's last, partial vector
+        self.left: Any = None  # how many columns there are, in a row's last, partial vector
 
     def emit(self) -> None:
         b = self.b
@@ -77,6 +63,7 @@ class RowLoop:
         with cgutils.for_range(b, self.count) as loop:
             for name, (first, stride) in walks.items():
                 self.rows[name] = b.inttoptr(b.add(first, b.mul(loop.index, stride)), I8.as_pointer())
+                self.next_rows[name] = b.gep(self.rows[name], [stride])
             for sweep in self.program.sweeps():
                 for index in sweep.numbers:
                     self.value(index)
@@ -86,24 +73,26 @@ class RowLoop:
                     for store in sweep.stores:
                         self.store(store)
 
+    def word(self, words: Any, index: int) -> Any:
+        return self.b.load(self.b.gep(words, [I64(index)]))
+
     def sweep(self, sweep: Sweep, start: Any, stop: Any) -> None:
-        b = self.b
-        whole = b.add(start, b.and_(b.sub(stop, start), I64(-LANES)))
+        b, lanes = self.b, self.lanes
+        whole = b.add(start, b.and_(b.sub(stop, start), I64(-lanes)))
         totals = self.accumulators(sweep)
         if sweep.reductions:
-            with self.loop(start, whole, _BLOCK) as block:
+            with self.loop(start, whole, _BLOCK_VECTORS * lanes) as block:
                 partial = self.accumulators(sweep)
-                end = b.add(block, I64(_BLOCK))
-                with self.loop(block, b.select(b.icmp_signed("<", end, whole), end, whole), LANES) as column:
+                end = b.add(block, I64(_BLOCK_VECTORS * lanes))
+                with self.loop(block, b.select(b.icmp_signed("<", end, whole), end, whole), lanes) as column:
                     self.body(sweep, partial, column, None)
                 for index in sweep.reductions:
                     self.gather(index, totals[index], b.load(partial[index]))
         else:
-            with self.loop(start, whole, LANES) as column:
+            with self.loop(start, whole, lanes) as column:
                 self.body(sweep, totals, column, None)
         with b.if_then(b.icmp_signed("<", whole, stop)):
-            left = self.splat(b.trunc(b.sub(stop, whole), I32))
-            self.body(sweep, totals, whole, b.icmp_signed("<", _indices(range(LANES)), left))
+            self.body(sweep, totals, whole, b.trunc(b.sub(stop, whole), I32))
         for index in sweep.reductions:
             self.values[index] = self.across_lanes(self.program.steps[index].op, b.load(totals[index]))
         # Later sweeps read a rounded result back, which is cheaper than computing it again.
@@ -112,14 +101,17 @@ class RowLoop:
             if step.op == "round" and step.attr == store.address.dtype and not store.accumulate:
                 self.reloads[store.step] = store.address
 
-    def body(self, sweep: Sweep, accumulators: dict[int, Any], column: Any, mask: Any) -> None:
-        numbers, self.column, self.mask = dict(self.values), column, mask
+    def body(self, sweep: Sweep, accumulators: dict[int, Any], column: Any, left: Any) -> None:
+        numbers, self.column, self.left = dict(self.values), column, left
         for index in sweep.reductions:
             step = self.program.steps[index]
             value = self.value(step.args[0])
-            if mask is not None:
-                value = self.b.select(mask, value, _constant(F32, _IDENTITY[step.op]))
+            if left:
+                exists = self.b.icmp_signed("<", self.lane_columns(sweep.domain), self.splat(left))
+                value = self.b.select(exists, value, filled(value, _IDENTITY[step.op]))
             self.gather(index, accumulators[index], value)
+        if not left and any(self.program.steps[store.step].level for store in sweep.stores):
+            self.prefetch(sweep.domain)
         for store in sweep.stores:
             self.value(store.step)
         for store in sweep.stores:
@@ -131,11 +123,16 @@ class RowLoop:
         with cgutils.for_range_slice(self.b, start, stop, I64(step)) as (index, _):
             yield index
 
+    def lane_columns(self, domain: str | None) -> Any:
+        columns = list(range(self.lanes))
+        return constant(I32, columns[0::2] + columns[1::2] if domain in self.unzipped else columns)
+
     # Reductions
 
     def accumulators(self, sweep: Sweep) -> dict[int, Any]:
+        steps = self.program.steps
         return {
-            index: cgutils.alloca_once_value(self.b, _constant(F32, _IDENTITY[self.program.steps[index].op]))
+            index: cgutils.alloca_once_value(self.b, constant(F32, [_IDENTITY[steps[index].op]] * self.lanes))
             for index in sweep.reductions
         }
 
@@ -145,14 +142,12 @@ class RowLoop:
         return self.b.select(self.b.fcmp_ordered(">", value, total), value, total)
 
     def gather(self, index: int, accumulator: Any, value: Any) -> None:
-        total = self.combine(self.program.steps[index].op, self.b.load(accumulator), value)
-        self.b.store(total, accumulator)
+        self.b.store(self.combine(self.program.steps[index].op, self.b.load(accumulator), value), accumulator)
 
     def across_lanes(self, op: str, vector: Any) -> Any:
-        while (count := vector.type.count) > 1:
-            halves = self.pick(vector, range(count // 2)), self.pick(vector, range(count // 2, count))
-            vector = self.combine(op, *halves)
-        return self.pick(vector, [0] * LANES)
+        while vector.type.count > 1:
+            vector = self.combine(op, *self.halves(vector))
+        return self.broadcast(vector)
 
     # Arithmetic
 
@@ -167,20 +162,20 @@ class RowLoop:
 
     def compute(self, step: Step, *args: Any) -> Any:
         b = self.b
-        if step.op in _ARITHMETIC or step.op in _INTRINSICS:
-            # The slow operations, on a row's own number, need only one lane.
-            single = step.domain is None and step.op in ("div", "sqrt", "log")
-            args = tuple(self.pick(arg, [0]) for arg in args) if single else args
-            if step.op in _ARITHMETIC:
-                result = getattr(b, _ARITHMETIC[step.op])(*args, flags=["contract"])
-            else:
-                result = self.call(f"llvm.{_INTRINSICS[step.op]}.{_suffix(args[0].type)}", args[0].type, *args)
-            return self.pick(result, [0] * LANES) if single else result
+        if step.domain is None and step.op in ("div", "sqrt", "log"):
+            # These are slow, and a row's own number needs only one lane.
+            return self.broadcast(
+                self.compute(step._replace(domain="all"), *(self.pick(a, [0]) for a in args))
+            )
+        if step.op in _ARITHMETIC:
+            return getattr(b, _ARITHMETIC[step.op])(*args, flags=["contract"])
+        if step.op in _FUNCTIONS:
+            return self.function(_FUNCTIONS[step.op], *args)
         match step.op:
             case "load":
                 return self.load(step.attr)
             case "constant":
-                return _constant(F32, step.attr)
+                return constant(F32, [step.attr] * self.lanes)
             case "option":
                 bits = self.word(self.options, self.program.options.index(step.attr))
                 return self.splat(b.fptrunc(b.bitcast(bits, ir.DoubleType()), F32))
@@ -195,90 +190,84 @@ class RowLoop:
             case "where":
                 return b.select(*args)
             case "exponent":
-                return b.bitcast(b.shl(b.bitcast(args[0], _vector(I32)), _constant(I32, 23)), _vector(F32))
+                bits = self.bits_as(args[0], I32)
+                return self.bits_as(b.shl(bits, filled(bits, 23)), F32)
+            case "round" if step.attr == "bfloat16":
+                return self.concatenate(*self.unzip(self.zip(*self.halves(args[0]), step.attr), step.attr))
             case "round":
                 return self.widen(self.narrow(args[0], step.attr), step.attr)
             case "member":
-                return self.pick(args[0], range(step.attr, 2 * LANES, 2))
+                return args[0][step.attr]
             case "pair":
-                return b.shuffle_vector(*args, _indices(i // 2 + i % 2 * LANES for i in range(2 * LANES)))
+                return args
             case "equals":
-                return b.icmp_signed("==", args[0], _constant(I64, step.attr))
+                return self.splat(b.icmp_signed("==", b.extract_element(args[0], I32(0)), I64(step.attr)))
             case "is_in_range":
                 return self.splat(b.icmp_unsigned("<", b.extract_element(args[0], I32(0)), self.width))
             case "is_column":
                 lane = b.sub(b.extract_element(args[0], I32(0)), self.column)
-                lane = b.select(b.icmp_unsigned("<", lane, I64(LANES)), lane, I64(LANES))
-                return b.icmp_signed("==", self.splat(b.trunc(lane, I32)), _indices(range(LANES)))
+                lane = b.select(b.icmp_unsigned("<", lane, I64(self.lanes)), lane, I64(self.lanes))
+                return b.icmp_signed("==", self.splat(b.trunc(lane, I32)), self.lane_columns("all"))
         raise AssertionError(step.op)
-
-    def widen(self, stored: Any, dtype: str) -> Any:
-        b, count = self.b, stored.type.count
-        if dtype == "bfloat16":
-            bits = b.shl(b.zext(stored, _vector(I32, count)), _constant(I32, 16, count))
-            return b.bitcast(bits, _vector(F32, count))
-        if dtype == "int32":
-            return b.sext(stored, _vector(I64, count))
-        return b.fpext(stored, _vector(F32, count)) if dtype == "float16" else stored
-
-    def narrow(self, value: Any, dtype: str) -> Any:
-        b, count = self.b, value.type.count
-        if dtype != "bfloat16":
-            return b.fptrunc(value, _vector(_STORED[dtype], count)) if dtype == "float16" else value
-        bits, sixteen = b.bitcast(value, _vector(I32, count)), _constant(I32, 16, count)
-        odd = b.and_(b.lshr(bits, sixteen), _constant(I32, 1, count))
-        nearest = b.add(b.add(bits, _constant(I32, 0x7FFF, count)), odd)
-        nearest = b.select(b.fcmp_unordered("uno", value, value), _constant(I32, 0x7FC00000, count), nearest)
-        return b.trunc(b.lshr(nearest, sixteen), _vector(I16, count))
 
     # Memory
 
-    def locate(self, address: Address) -> tuple[Any, Any]:
+    def prefetch(self, domain: str | None) -> None:
+        """Sweeps after the first find their row in the cache, which leaves memory free to fetch the next."""
+        for step in self.program.steps:
+            if step.op == "load" and step.domain == domain:
+                pointer = self.b.bitcast(self.locate(step.attr, self.next_rows)[0], I8.as_pointer())
+                self.call("llvm.prefetch.p0", ir.VoidType(), pointer, I32(0), I32(2), I32(1))
+
+    def locate(self, address: Address, rows: dict[str, Any] | None = None) -> tuple[Any, Any]:
         """A pointer to the current vector of a tensor, and the mask of its elements."""
-        b, element = self.b, _STORED[address.dtype]
-        pointer = b.bitcast(self.rows[address.name], element.as_pointer())
-        if address.part is None:
-            count = 2 if address.dtype == "complex64" else 1
-            return b.bitcast(pointer, _vector(element, count).as_pointer()), None
-        part, mask = PARTS[address.part], self.mask
-        group = 2 if part.paired else 1
-        offset = b.add(b.mul(self.column, I64(group)), b.mul(self.half, I64(part.halves_before)))
-        if mask is not None and part.paired:
-            mask = self.pick(mask, (i // 2 for i in range(2 * LANES)))
-        return b.bitcast(b.gep(pointer, [offset]), _vector(element, group * LANES).as_pointer()), mask
+        b, element = self.b, STORED[address.dtype]
+        pointer = b.bitcast((rows or self.rows)[address.name], element.as_pointer())
+        count, mask = 2 if address.dtype == "complex64" else 1, None
+        if address.part:
+            part = PARTS[address.part]
+            group = 2 if part.paired else 1
+            offset = b.add(b.mul(self.column, I64(group)), b.mul(self.half, I64(part.halves_before)))
+            pointer, count = b.gep(pointer, [offset]), group * self.lanes
+            if self.left:
+                columns = constant(I32, (i // group for i in range(count)))
+                mask = b.icmp_signed("<", columns, self.pick(self.splat(self.left), [0] * count))
+        return b.bitcast(pointer, ir.VectorType(element, count).as_pointer()), mask
+
+    def read(self, pointer: Any, mask: Any) -> Any:
+        kind = pointer.type.pointee
+        if mask:
+            return self.call(f"llvm.masked.load.{suffix(kind)}.p0", kind, pointer, I32(1), mask, kind(None))
+        return self.b.load(pointer, align=1)
 
     def load(self, address: Address) -> Any:
-        pointer, mask = self.locate(address)
-        kind = pointer.type.pointee
-        if mask is None:
-            stored = self.b.load(pointer, align=1)
-        else:
-            stored = self.call(f"llvm.masked.load.{_suffix(kind)}.p0", kind, pointer, I32(1), mask, kind(None))
-        value = self.widen(stored, address.dtype)
-        return value if address.part else self.pick(value, list(range(kind.count)) * LANES)
+        stored, dtype = self.read(*self.locate(address)), address.dtype
+        if address.part is None:
+            if dtype == "complex64":
+                return tuple(map(self.broadcast, self.halves(stored)))
+            return self.broadcast(self.widen(stored, dtype))
+        if PARTS[address.part].paired:
+            return self.unzip(stored, dtype)
+        if PARTS[address.part].domain in self.unzipped:
+            return self.concatenate(*self.unzip(stored, dtype))
+        return self.widen(stored, dtype)
 
     def store(self, store: Store) -> None:
-        value = self.value(store.step)
-        if store.accumulate:
-            value = self.b.fadd(self.load(store.address), value, flags=["contract"])
-        pointer, mask = self.locate(store.address)
-        stored = self.narrow(value if store.address.part else self.pick(value, [0]), store.address.dtype)
-        if mask is None:
-            self.b.store(stored, pointer, align=1)
+        value, (_, dtype, part) = self.value(store.step), store.address
+        if part is None:
+            stored = self.pick(self.narrow(value, dtype), [0])
+        elif PARTS[part].paired:
+            stored = self.zip(value[0], value[1], dtype)
+        elif PARTS[part].domain in self.unzipped:
+            stored = self.zip(*self.halves(value), dtype)
         else:
-            self.call(f"llvm.masked.store.{_suffix(stored.type)}.p0", ir.VoidType(), stored, pointer, I32(1), mask)
-
-    # LLVM's idioms
-
-    def word(self, words: Any, index: int) -> Any:
-        return self.b.load(self.b.gep(words, [I64(index)]))
-
-    def pick(self, vector: Any, lanes: Any) -> Any:
-        return self.b.shuffle_vector(vector, vector, _indices(lanes))
-
-    def splat(self, number: Any) -> Any:
-        return self.pick(self.b.insert_element(_vector(number.type, 1)(None), number, I32(0)), [0] * LANES)
-
-    def call(self, name: str, result: Any, *args: Any) -> Any:
-        kind = ir.FunctionType(result, [arg.type for arg in args])
-        return self.b.call(cgutils.get_or_insert_function(self.b.module, kind, name), args)
+            stored = self.narrow(value, dtype)
+        pointer, mask = self.locate(store.address)
+        if store.accumulate:
+            stored = self.b.fadd(self.read(pointer, mask), stored, flags=["contract"])
+        if mask:
+            self.call(
+                f"llvm.masked.store.{suffix(stored.type)}.p0", ir.VoidType(), stored, pointer, I32(1), mask
+            )
+        else:
+            self.b.store(stored, pointer, align=1)

@@ -176,7 +176,8 @@ class TritonSource:
                 self.line(f"{self.sums[store]} += {share}")
         elif address.part:
             offsets, exists = self.columns(address)
-            self.line(f"tl.store({rows} + {offsets}, {self.flat(address, value, self.blocks.rows)}, live & {exists})")
+            block = self.flat(address, value, self.blocks.rows)
+            self.line(f"tl.store({rows} + {offsets}, {block}, live & {exists})")
         else:
             self.line(f"tl.store({rows}, {value}, live)")
 
@@ -202,7 +203,8 @@ class TritonSource:
             columns, numbers = self.blocks.columns[domain], set(self.known)
             lanes = {index: f"lanes{index}" for index in sweep.reductions}
             for index, name in lanes.items():
-                self.line(f"{name} = tl.full({[self.blocks.rows, columns]}, {_IDENTITY[steps[index].op]}, tl.float32)")
+                identity = _IDENTITY[steps[index].op]
+                self.line(f"{name} = tl.full({[self.blocks.rows, columns]}, {identity}, tl.float32)")
             with self.block(f"for left in range(0, {domain}_width, {columns}):"):
                 self.set_columns(domain, "left")
                 for index, value in self.body(sweep).items():
@@ -242,7 +244,8 @@ class TritonSource:
             assert step.domain
             source = self.program.steps[step.args[0]]
             members = [2] if source.op == "load" and source.attr.dtype == "complex64" else []
-            return f"tl.broadcast_to({args[0]}, {[self.blocks.rows, self.blocks.columns[step.domain], *members]})"
+            shape = [self.blocks.rows, self.blocks.columns[step.domain], *members]
+            return f"tl.broadcast_to({args[0]}, {shape})"
         if step.op == "div" and step.domain is None:
             return f"tl.div_rn({args[0]}, {args[1]})"
         return _TEMPLATES[step.op].format(*args, attr=step.attr)

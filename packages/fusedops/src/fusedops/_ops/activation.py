@@ -124,7 +124,9 @@ _BIAS_ACT = Op(
     _bias_act_backward,
 )
 _GLU = Op('glu(Tensor gate, Tensor up, str act="silu") -> (Tensor y)', _describe_glu, _glu, _glu_backward)
-_PACKED_GLU = Op('packed_glu(Tensor x, str act="silu") -> (Tensor y)', _describe_packed, _packed, _packed_backward)
+_PACKED_GLU = Op(
+    'packed_glu(Tensor x, str act="silu") -> (Tensor y)', _describe_packed, _packed, _packed_backward
+)
 
 
 def bias_act(x: Tensor, bias: Tensor | None = None, *, act: Activation = "gelu") -> Tensor:

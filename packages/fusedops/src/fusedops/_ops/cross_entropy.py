@@ -93,7 +93,9 @@ def is_capturing(tensor: Tensor) -> bool:
 
 
 def loss_dtype(*tensors: Tensor | None) -> torch.dtype:
-    return torch.float64 if any(t is not None and t.dtype == torch.float64 for t in tensors) else torch.float32
+    return (
+        torch.float64 if any(t is not None and t.dtype == torch.float64 for t in tensors) else torch.float32
+    )
 
 
 def check_reduction(op: str, reduction: str) -> None:
@@ -116,7 +118,9 @@ def _forward(**args: Any) -> dict[str, Value]:
     return {"loss": loss.loss, "peak": loss.peak, "total": loss.total}
 
 
-def _backward(grad_loss: Value, grad_total: Value | None, peak: Value, total: Value, **args: Any) -> dict[str, Value]:
+def _backward(
+    grad_loss: Value, grad_total: Value | None, peak: Value, total: Value, **args: Any
+) -> dict[str, Value]:
     return {"logits": Loss(peak=peak, total=total, **args).gradient(grad_loss, grad_total)}
 
 

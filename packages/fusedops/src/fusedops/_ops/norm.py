@@ -71,7 +71,9 @@ def _times(value: Value, optional: Value | None) -> Value:
 def check_norm(args: Arguments, main: Tensor) -> None:
     for name in ("weight", "bias"):
         if args.get(name) is not None and args[name].shape[-1:] != main.shape[-1:]:
-            raise args.error(f"{name} has shape {tuple(args[name].shape)}, but rows have {main.shape[-1]} columns")
+            raise args.error(
+                f"{name} has shape {tuple(args[name].shape)}, but rows have {main.shape[-1]} columns"
+            )
     args.check_optional(main.shape, "weight", "bias", "gate", "scale", "shift")
     if not args["eps"] >= 0:
         raise args.error(f"eps is {args['eps']}, but must not be negative")

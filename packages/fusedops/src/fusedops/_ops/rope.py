@@ -50,14 +50,19 @@ def _forward_normed(cos: Value, sin: Value, interleaved: bool, **args: Any) -> d
     return _forward(Norm(center=False, **args).y, cos, sin, interleaved)
 
 
-def _backward_normed(grad_y: Value, cos: Value, sin: Value, interleaved: bool, **args: Any) -> dict[str, Value]:
+def _backward_normed(
+    grad_y: Value, cos: Value, sin: Value, interleaved: bool, **args: Any
+) -> dict[str, Value]:
     norm = Norm(center=False, **args)
     grads = _backward(grad_y, norm.y, cos, sin, interleaved)
     return grads | norm.gradients(grads["x"])
 
 
 _ROPE = Op(
-    "rope(Tensor x, Tensor cos, Tensor sin, bool interleaved=False) -> (Tensor y)", _describe, _forward, _backward
+    "rope(Tensor x, Tensor cos, Tensor sin, bool interleaved=False) -> (Tensor y)",
+    _describe,
+    _forward,
+    _backward,
 )
 _RMS_NORM_ROPE = Op(
     "rms_norm_rope(Tensor x, Tensor? weight, Tensor cos, Tensor sin, float eps=1e-06, float weight_offset=0.,"

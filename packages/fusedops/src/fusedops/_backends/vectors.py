@@ -1,0 +1,108 @@
+"""LLVM vector idioms, and conversion between float32 and the types that tensors hold."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import Any
+
+from llvmlite import ir
+from numba.core import cgutils
+
+I8, I16, I32, I64 = (ir.IntType(bits) for bits in (8, 16, 32, 64))
+F16, F32 = ir.HalfType(), ir.FloatType()
+
+STORED = {"float32": F32, "complex64": F32, "bfloat16": I16, "float16": F16, "int64": I64, "int32": I32}
+
+
+def constant(element: Any, values: Iterable[float]) -> Any:
+    values = list(values)
+    return ir.Constant(ir.VectorType(element, len(values)), values)
+
+
+def filled(like: Any, value: float) -> Any:
+    return constant(like.type.element, [value] * like.type.count)
+
+
+def suffix(vector_type: Any) -> str:
+    return f"v{vector_type.count}{vector_type.element.intrinsic_name}"
+
+
+class Vectors:
+    def __init__(self, builder: Any, lanes: int, *, any_nan: bool) -> None:
+        """`any_nan` allows for NaNs with low bits set, which bfloat16 inputs and arithmetic never give."""
+        self.b, self.lanes, self.any_nan = builder, lanes, any_nan
+
+    def call(self, name: str, result: Any, *args: Any) -> Any:
+        kind = ir.FunctionType(result, [arg.type for arg in args])
+        return self.b.call(cgutils.get_or_insert_function(self.b.module, kind, name), args)
+
+    def function(self, name: str, *args: Any) -> Any:
+        return self.call(f"llvm.{name}.{suffix(args[0].type)}", args[0].type, *args)
+
+    def pick(self, vector: Any, lanes: Iterable[int], second: Any = None) -> Any:
+        return self.b.shuffle_vector(vector, second or vector, constant(I32, lanes))
+
+    def broadcast(self, vector: Any) -> Any:
+        return self.pick(vector, [0] * self.lanes)
+
+    def splat(self, number: Any) -> Any:
+        return self.broadcast(self.b.insert_element(ir.VectorType(number.type, 1)(None), number, I32(0)))
+
+    def halves(self, vector: Any) -> tuple[Any, Any]:
+        count = vector.type.count
+        return self.pick(vector, range(count // 2)), self.pick(vector, range(count // 2, count))
+
+    def concatenate(self, low: Any, high: Any) -> Any:
+        return self.pick(low, range(2 * low.type.count), high)
+
+    def evens_and_odds(self, vector: Any) -> tuple[Any, Any]:
+        count = vector.type.count
+        return self.pick(vector, range(0, count, 2)), self.pick(vector, range(1, count, 2))
+
+    def bits_as(self, vector: Any, element: Any, ratio: float = 1) -> Any:
+        return self.b.bitcast(vector, ir.VectorType(element, int(vector.type.count * ratio)))
+
+    def widen(self, stored: Any, dtype: str) -> Any:
+        b, count = self.b, stored.type.count
+        if dtype == "bfloat16":
+            bits = b.zext(stored, ir.VectorType(I32, count))
+            return self.bits_as(b.shl(bits, filled(bits, 16)), F32)
+        if dtype == "int32":
+            return b.sext(stored, ir.VectorType(I64, count))
+        return b.fpext(stored, ir.VectorType(F32, count)) if dtype == "float16" else stored
+
+    def narrow(self, value: Any, dtype: str) -> Any:
+        if dtype == "bfloat16":
+            return self.zip(*self.evens_and_odds(value), dtype)
+        return self.b.fptrunc(value, ir.VectorType(F16, value.type.count)) if dtype == "float16" else value
+
+    def unzip(self, stored: Any, dtype: str) -> tuple[Any, Any]:
+        """Widen the even and the odd elements. For bfloat16, that takes one instruction each."""
+        if dtype != "bfloat16":
+            return self.evens_and_odds(self.widen(stored, dtype))
+        words = self.bits_as(stored, I32, 1 / 2)
+        evens, odds = self.b.shl(words, filled(words, 16)), self.b.and_(words, filled(words, -1 << 16))
+        return self.bits_as(evens, F32), self.bits_as(odds, F32)
+
+    def zip(self, evens: Any, odds: Any, dtype: str) -> Any:
+        """The inverse of `unzip`, rounding to nearest even."""
+        b, count = self.b, evens.type.count
+        if dtype != "bfloat16":
+            return self.narrow(
+                self.pick(evens, (i // 2 + i % 2 * count for i in range(2 * count)), odds), dtype
+            )
+        if self.any_nan:
+            evens, odds = (
+                b.select(b.fcmp_unordered("uno", v, v), filled(v, float("nan")), v) for v in (evens, odds)
+            )
+        evens, odds = self.bits_as(evens, I32), self.bits_as(odds, I32)
+
+        def blend(low: Any, high: Any) -> Any:
+            lanes = (i + i % 2 * 2 * count for i in range(2 * count))
+            return self.pick(self.bits_as(low, I16, 2), lanes, self.bits_as(high, I16, 2))
+
+        # Working on 16-bit halves rounds both vectors at once.
+        kept = blend(b.lshr(evens, filled(evens, 16)), odds)
+        dropped = blend(evens, b.shl(odds, filled(odds, 16)))
+        is_even = b.and_(b.not_(kept), filled(kept, 1))
+        return b.add(kept, b.lshr(self.function("usub.sat", dropped, is_even), filled(kept, 15)))

@@ -1,0 +1,17 @@
+import doctest
+
+import pytest
+import torch
+
+import fusedops
+
+
+@pytest.mark.parametrize("name", [name for name in fusedops.__all__ if callable(getattr(fusedops, name))])
+def test_example(name):
+    function = getattr(fusedops, name)
+    test = doctest.DocTestParser().get_doctest(
+        function.__doc__, {"torch": torch, name: function}, name, None, 0
+    )
+    result = doctest.DocTestRunner().run(test)
+    assert result.attempted
+    assert not result.failed
