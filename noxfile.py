@@ -1,0 +1,83 @@
+"""Builds, tests and benchmarks the packages. `nox --list` shows the sessions."""
+
+import functools
+import tempfile
+from pathlib import Path
+
+import nox
+
+TORCH = "torch==2.13.0"
+PACKAGES = ["clipgrad", "opfuser", "fusedops", "tqtensor"]
+ROOT = Path(__file__).parent
+
+nox.needs_version = ">=2025.2.9"
+nox.options.default_venv_backend = "virtualenv"
+nox.options.reuse_venv = "yes"
+nox.options.sessions = ["tests", "integration", "lint"]
+
+wheelhouse = functools.cache(tempfile.TemporaryDirectory)
+
+
+def wheel(session, package):
+    """Build the sdist, and the wheel from the sdist, once a run."""
+    folder = Path(wheelhouse().name, package)
+    if not folder.exists():
+        build = ["python", "-m", "build", "--no-isolation", "--outdir", folder]
+        session.run(*build, ROOT / "packages" / package, silent=True)
+    return str(next(folder.glob("*.whl")))
+
+
+def install(session, packages, *requirements):
+    # Compiling all of torch to bytecode takes longer than compiling the part that gets imported.
+    session.install("--no-compile", TORCH, "build", "hatchling", *requirements)
+    wheels = [wheel(session, package) for package in packages]
+    session.install("--force-reinstall", "--no-deps", *wheels)  # the code changes, the version does not
+    session.install("--no-compile", TORCH, *wheels)
+
+
+def test_requirements(package):
+    return nox.project.dependency_groups(
+        nox.project.load_toml(ROOT / "packages" / package / "pyproject.toml"), "test"
+    )
+
+
+@nox.session
+@nox.parametrize("package", PACKAGES, ids=PACKAGES)
+def tests(session, package):
+    """Test one package's wheel, with none of the others installed."""
+    install(session, [package], *test_requirements(package))
+    session.chdir(ROOT / "packages" / package)
+    session.run("pytest", "-q", *session.posargs)
+
+
+@nox.session
+def integration(session):
+    """Test the four wheels together."""
+    install(session, PACKAGES, "pytest")
+    session.run("pytest", "-q", "tests-integration", *session.posargs)
+    # opfuser takes other paths when it finds fusedops.
+    session.run("pytest", "-q", "packages/opfuser", *session.posargs)
+
+
+@nox.session
+def lint(session):
+    """Run ruff on all code, and mypy on the source."""
+    session.install("--no-compile", TORCH, "numpy", "ruff~=0.17.8", "mypy~=2.5.0")
+    session.run("ruff", "check")
+    session.run("ruff", "format", "--check")
+    session.run("mypy", *(f"packages/{package}/src" for package in PACKAGES))
+
+
+@nox.session
+def demo(session):
+    """Train a small transformer with all four packages: nox -s demo -- [--steps N] [--ranks N] [FILE ...]"""
+    install(session, PACKAGES)
+    session.chdir(session.invoked_from)
+    session.run("python", ROOT / "docs/examples/train.py", *session.posargs)
+
+
+@nox.session
+def bench(session):
+    """Time the packages against their rivals: nox -s bench -- [SUITE ...] [-k WORDS]"""
+    install(session, PACKAGES)
+    session.run("python", "tests-integration/benchmarks/run.py", *session.posargs)

@@ -1,0 +1,130 @@
+"""Each op against eager PyTorch and torch.compile, and against a copy into fresh huge pages."""
+
+import itertools
+from functools import partial
+
+import torch
+import torch.nn.functional as F
+from timer import Race
+
+import fusedops
+from fusedops._memory import advise_huge_pages
+
+DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
+SIZES = {"large": (7200, 4608), "medium": (256, 3072), "small": (4, 3072)}
+HEAD = 128
+
+
+def rotate(x, cos, sin):
+    a, b = x.chunk(2, -1)
+    return torch.cat([a * cos - b * sin, b * cos + a * sin], -1)
+
+
+def rotate_pairs(x, cos, sin):
+    a, b = x.unflatten(-1, (-1, 2)).unbind(-1)
+    return torch.stack([a * cos - b * sin, b * cos + a * sin], -1).flatten(-2)
+
+
+def rms(x, weight):
+    return F.rms_norm(x, x.shape[-1:], weight, 1e-6)
+
+
+def modulate(x, scale, shift):
+    return torch.addcmul(shift, F.layer_norm(x, x.shape[-1:]), 1 + scale)
+
+
+# name: (operands, ours, plain PyTorch)
+OPS = {
+    "mul_add": ("x x gate", fusedops.mul_add, torch.addcmul),
+    "rms_norm": ("x weight", fusedops.rms_norm, rms),
+    "layer_norm": ("x weight weight", fusedops.layer_norm, lambda x, w, b: F.layer_norm(x, w.shape, w, b)),
+    "modulated_norm": ("x gate gate", lambda x, a, b: fusedops.layer_norm(x, scale=a, shift=b), modulate),
+    "add_rms_norm": ("x x weight", fusedops.add_rms_norm, lambda r, x, w: (rms(s := r + x, w), s)),
+    "add_layer_norm": (
+        "x x gate gate gate",
+        lambda r, x, g, a, b: fusedops.add_layer_norm(r, x, gate=g, scale=a, shift=b),
+        lambda r, x, g, a, b: (modulate(s := torch.addcmul(r, x, g), a, b), s),
+    ),
+    "glu": ("x x", fusedops.glu, lambda gate, up: F.silu(gate) * up),
+    "bias_act": ("x weight", fusedops.bias_act, lambda x, bias: F.gelu(x + bias)),
+    "rope": ("heads table table", fusedops.rope, rotate),
+    "rms_norm_rope": (
+        "heads head_weight table table",
+        partial(fusedops.rms_norm_rope, interleaved=True),
+        lambda x, w, cos, sin: rotate_pairs(rms(x, w), cos, sin),
+    ),
+    "cross_entropy": ("x target", fusedops.cross_entropy, lambda x, t: F.cross_entropy(x.float(), t)),
+}
+
+
+def operand(kind, rows, width, dtype):
+    if kind == "target":
+        return torch.randint(width, (rows,))
+    shape = {
+        "x": (rows, width),
+        "gate": (1, width),
+        "weight": (width,),
+        "heads": (1, rows, width // HEAD, HEAD),
+        "head_weight": (HEAD,),
+        "table": (rows, 1, HEAD // 2),
+    }[kind]
+    return torch.randn(shape).to(dtype).requires_grad_(kind != "table")
+
+
+def as_tuple(outputs):
+    return outputs if isinstance(outputs, tuple) else (outputs,)
+
+
+def compiled(function):
+    torch.compiler.reset()
+    return torch.compile(function, fullgraph=True, dynamic=False)
+
+
+def copy_of(tensor):
+    source = tensor.detach()
+    return lambda: advise_huge_pages(torch.empty_like(source)).copy_(source), 2 * source.nbytes
+
+
+def forward_race(ours, plain, inputs):
+    inputs = [tensor.detach() for tensor in inputs]
+    rivals = {"eager": partial(plain, *inputs), "compile": partial(compiled(plain), *inputs)}
+    moved = sum(tensor.nbytes for tensor in (*inputs, *as_tuple(ours(*inputs))))
+    return Race(partial(ours, *inputs), rivals, moved, copy_of(inputs[0]))
+
+
+def training_race(ours, plain, inputs):
+    leaves = [tensor for tensor in inputs if tensor.requires_grad]
+    grads = [torch.randn_like(output) for output in as_tuple(ours(*inputs))]
+
+    def both_passes(function):
+        return lambda: torch.autograd.grad(function(*inputs), leaves, grads)
+
+    kept = {}
+    with torch.autograd.graph.saved_tensors_hooks(lambda t: kept.setdefault(t.data_ptr(), t), lambda t: t):
+        ours(*inputs)
+    moved = sum(t.nbytes for t in (*inputs, *grads, *grads, *leaves))
+    moved += sum(tensor.untyped_storage().nbytes() for tensor in kept.values())
+    rivals = {"eager": both_passes(plain), "compile": both_passes(compiled(plain))}
+    return Race(both_passes(ours), rivals, moved, copy_of(inputs[0]))
+
+
+def op_race(op, size, dtype, race):
+    kinds, ours, plain = OPS[op]
+    inputs = [operand(kind, *SIZES[size], DTYPES[dtype]) for kind in kinds.split()]
+    return race(ours, plain, [tensor[None] for tensor in inputs] if op == "mul_add" else inputs)
+
+
+def angle_race(dtype):
+    x = torch.randn(2048, 2048, dtype=dtype)
+    moved = x.nbytes + fusedops.angle(x).nbytes
+    return Race(
+        partial(fusedops.angle, x), {"eager": partial(torch.angle, x)}, moved, copy_of(x.real.contiguous())
+    )
+
+
+def cases():
+    for name, dtype in (DTYPES | {"complex64": torch.complex64}).items():
+        yield f"angle 2048x2048 {name} forward", partial(angle_race, dtype)
+    passes = {"forward": forward_race, "both": training_race}
+    for size, dtype, name, op in itertools.product(SIZES, DTYPES, passes, OPS):
+        yield f"{op} {size} {dtype} {name}", partial(op_race, op, size, dtype, passes[name])

@@ -1,0 +1,74 @@
+"""The one timer: rivals take turns in one run, and each gets its median."""
+
+import gc
+import statistics
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+import torch
+
+SAMPLE_SECONDS = 0.004
+MIN_ROUNDS, MAX_ROUNDS = 7, 41
+
+
+@dataclass
+class Race:
+    """Our call, and the calls that do the same job."""
+
+    ours: Callable
+    rivals: dict[str, Callable]
+    bytes_moved: int = 0  # the least that the job must read and write
+    copy: tuple[Callable, int] | None = None  # a plain copy, and the bytes that it moves
+    setup: Callable | None = None  # runs before each call, untimed
+    notes: dict[str, str] = field(default_factory=dict)
+
+
+def _sample(call, repeats, setup):
+    if setup:
+        setup()
+    if torch.cuda.is_initialized():
+        torch.cuda.synchronize()
+    start = time.perf_counter()
+    for _ in range(repeats):
+        call()
+    if torch.cuda.is_initialized():
+        torch.cuda.synchronize()
+    return (time.perf_counter() - start) / repeats
+
+
+def medians(calls, seconds, setup=None):
+    """Seconds for one call of each, after about `seconds` of turns."""
+    for call in [*calls.values()] * 2:
+        _sample(call, 1, setup)
+    repeats = {
+        name: 1 if setup else max(round(SAMPLE_SECONDS / _sample(call, 1, setup)), 1)
+        for name, call in calls.items()
+    }
+    samples = {name: [] for name in calls}
+    names, deadline = list(calls), time.perf_counter() + seconds
+    gc.disable()
+    try:
+        for turn in range(MAX_ROUNDS):
+            if turn >= MIN_ROUNDS and time.perf_counter() > deadline:
+                break
+            for name in names[turn % len(names) :] + names[: turn % len(names)]:
+                samples[name].append(_sample(calls[name], repeats[name], setup))
+    finally:
+        gc.enable()
+    return {name: statistics.median(times) for name, times in samples.items()}
+
+
+def run(race, seconds):
+    """Our time, each rival's time as a multiple of it, and our bandwidth."""
+    calls = {"ours": race.ours, **race.rivals, **({"copy": race.copy[0]} if race.copy else {})}
+    times = medians(calls, seconds, race.setup)
+    result = {
+        "ms": times["ours"] * 1e3,
+        "ratios": {name: times[name] / times["ours"] for name in race.rivals},
+    }
+    if race.bytes_moved:
+        result["GB/s"] = race.bytes_moved / times["ours"] / 1e9
+    if race.copy:
+        result["of copy"] = result["GB/s"] / (race.copy[1] / times["copy"] / 1e9)
+    return result | {"notes": race.notes}

@@ -1,0 +1,57 @@
+"""What holds for all four packages."""
+
+import importlib.metadata
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[1]
+PACKAGES = ["clipgrad", "opfuser", "fusedops", "tqtensor"]
+
+IMPORT = """
+import sys, torch
+
+owners = [torch, torch.Tensor, torch.nn, torch.nn.Module, torch.nn.functional, torch.nn.utils]
+owners += [torch.autograd, torch.distributed]
+before, loaded = [dict(vars(owner)) for owner in owners], set(sys.modules)
+import {package}
+
+for owner, names in zip(owners, before):
+    assert all(vars(owner)[name] is value for name, value in names.items()), owner
+print(*(set(sys.modules) - loaded))
+"""
+
+
+@pytest.mark.parametrize("package", PACKAGES)
+def test_importing_patches_nothing_and_loads_nothing_heavy(package):
+    code = IMPORT.format(package=package)
+    loaded = subprocess.run(
+        [sys.executable, "-c", code], capture_output=True, text=True, check=True
+    ).stdout.split()
+    assert {name.split(".")[0] for name in loaded} - sys.stdlib_module_names <= {package, "torch", "numpy"}
+    assert not {"torch._dynamo", "torch.distributed.tensor"} & set(loaded)
+
+
+@pytest.mark.parametrize("package", PACKAGES)
+def test_the_wheel_asks_for_little_and_is_typed(package):
+    required = {
+        re.match(r"\w+", line)[0] for line in importlib.metadata.requires(package) if "extra" not in line
+    }
+    assert required == {"torch", "numpy"} | ({"numba"} if package == "fusedops" else set())
+    assert {"py.typed", "LICENSE"} <= {path.name for path in importlib.metadata.files(package)}
+
+
+# The other packages' pages need several ranks, and their own tests run them.
+@pytest.mark.parametrize(
+    "page", ["README.md", "packages/fusedops/README.md", "docs/fusedops.md", "docs/opfuser.md"]
+)
+def test_examples_run(page, tmp_path):
+    blocks = re.findall(r"^```python\n(.*?)^```", (ROOT / page).read_text(encoding="utf-8"), re.M | re.S)
+    assert blocks
+    run = subprocess.run(
+        [sys.executable, "-c", "\n".join(blocks)], cwd=tmp_path, capture_output=True, text=True, check=False
+    )
+    assert run.returncode == 0, run.stderr
