@@ -246,3 +246,16 @@ def test_cuda():
     rows = pack({"x": [torch.ones(2, device="cuda"), torch.ones(1, device="cuda")]})
     assert rows.padded("x").is_cuda
     assert rows.jagged("x").is_cuda
+
+
+def test_autograd_notices_a_reused_buffer():
+    def loss_on(slot):
+        batch = unpack(pack({"x": [torch.ones(4), torch.ones(2)]}, out=slot))
+        return (batch["x"][0] * weight).sum()
+
+    weight, (first, second) = torch.ones(4, requires_grad=True), torch.empty(2, 4096, dtype=torch.uint8)
+    overwritten, untouched = loss_on(first), loss_on(second)
+    pack({"x": torch.zeros(6)}, out=first)
+    untouched.backward()
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        overwritten.backward()

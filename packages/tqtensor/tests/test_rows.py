@@ -119,3 +119,12 @@ def test_a_field_without_rows():
     packed = pack({"x": [torch.ones(2)]}).select(rows=[])
     assert packed.padded("x").shape == (0, 0)
     assert packed.jagged("x").size(0) == 0
+
+
+@pytest.mark.parametrize(
+    ("dtype", "value"), [(torch.uint8, -100), (torch.uint16, -1), (torch.int64, 0.5), (torch.bool, 2)]
+)
+def test_padding_that_the_dtype_cannot_hold(dtype, value):
+    packed = pack({"tokens": [torch.ones(3, dtype=dtype), torch.ones(1, dtype=dtype)]})
+    with pytest.raises(ValueError, match=f"padding value {value} does not fit"):
+        packed.padded("tokens", value=value)

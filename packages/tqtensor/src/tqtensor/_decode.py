@@ -31,6 +31,7 @@ from ._header import Entry, Header
 from ._ragged import Column, Sizes, make_jagged, offsets_of
 from ._records import Record, has_fixed_fields, pick, rebuild
 from ._regions import view_as
+from ._views import watched
 
 _BLOBS: dict[str, Callable[[bytes], Any]] = {
     "bytes": bytes,
@@ -251,7 +252,7 @@ class Decoder:
         raw = self.buffer[entry.span]
         if raw.data_ptr() % dtype.itemsize or raw.storage_offset() % dtype.itemsize:
             raw = raw.clone()  # other writers need not align
-        return view_as(raw, dtype)
+        return watched(view_as(raw, dtype))
 
     def entry(self, node: Node, key: str, dtype: DType | None, size: int) -> Entry:
         """Claim the entry that `node[key]` names, which must hold `size` elements."""

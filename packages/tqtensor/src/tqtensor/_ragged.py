@@ -42,6 +42,7 @@ class Column:
         return values, offsets_of(self.shapes[:, axis]), axis + 1
 
     def padded(self, value: float) -> Tensor:
+        _check_fits(value, self.values.dtype)
         count, longest = len(self.shapes), self.shapes.max(0, initial=0).tolist()
         out = self.values.new_full((count, *longest), value)
         if not self.values.numel():
@@ -61,6 +62,14 @@ class Column:
 
     def _joined(self) -> Tensor:
         return self.values.view(int(self.shapes[:, 0].sum()), *self.shapes[:1, 1:].flatten().tolist())
+
+
+def _check_fits(value: float, dtype: torch.dtype) -> None:
+    """PyTorch would turn a padding of -100 into the valid uint8 token 156."""
+    if not (dtype.is_floating_point or dtype.is_complex):
+        low, high = (0, 1) if dtype == torch.bool else (torch.iinfo(dtype).min, torch.iinfo(dtype).max)
+        if not (low <= value <= high and value == int(value)):
+            raise ValueError(f"the padding value {value} does not fit the field's dtype, {dtype}")
 
 
 def ragged_axes(shapes: Sizes) -> list[int]:

@@ -22,6 +22,7 @@ from ._format import (
     Node,
 )
 from ._regions import allocate_bytes, round_up
+from ._views import mark_overwritten
 
 # torch.cat is a plain memcpy loop only while its output has under 32768 elements. Beyond that each input
 # costs over a microsecond, so short rows are joined in runs of about this many elements.
@@ -117,6 +118,7 @@ class Writer:
         for name, source in self._sources.items():
             if source.nbytes and source.overlaps(buffer):
                 raise ValueError(f"out shares memory with {name!r}, which packing would overwrite")
+        mark_overwritten(buffer)
         return buffer
 
 
