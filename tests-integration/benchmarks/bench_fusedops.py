@@ -1,11 +1,16 @@
 """Each op against eager PyTorch and torch.compile, and against a copy into fresh huge pages."""
 
 import itertools
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
 from functools import partial
 
 import torch
 import torch.nn.functional as F
-from timer import Race
+from timer import Race, peak_bytes
 
 import fusedops
 from fusedops._memory import advise_huge_pages
@@ -122,7 +127,57 @@ def angle_race(dtype):
     )
 
 
+def head_race(dtype, rows=2048, width=576, classes=49152):
+    x = torch.randn(rows, width).to(dtype).requires_grad_()
+    weight = (torch.randn(classes, width) * 0.02).to(dtype).requires_grad_()
+    target, logits = torch.randint(classes, (rows,)), torch.randn(rows, classes).to(dtype)
+    grad_x, grad_weight = torch.empty_like(x), torch.empty_like(weight)
+
+    def plain(x, weight, target):
+        return F.cross_entropy(F.linear(x, weight).float(), target)
+
+    def both_passes(loss):
+        return lambda: torch.autograd.grad(loss(x, weight, target), (x, weight))
+
+    @torch.no_grad()
+    def products():
+        torch.mm(x, weight.T, out=logits)
+        torch.mm(logits, weight, out=grad_x)
+        torch.mm(logits.T, x, out=grad_weight)
+
+    ours = both_passes(fusedops.linear_cross_entropy)
+    rivals = {"eager": both_passes(plain), "compile": both_passes(compiled(plain)), "products": products}
+    peaks = f"{peak_bytes(ours) / 1e6:.0f} MB, eager {peak_bytes(rivals['eager']) / 1e6:.0f} MB"
+    return Race(ours, rivals, notes={"peak": peaks})
+
+
+FIRST_CALL = """
+import time, torch, fusedops
+x = torch.ones(4, 64)
+start = time.perf_counter()
+fusedops.layer_norm(x, x[0], x[0])
+print(time.perf_counter() - start)
+"""
+
+
+def first_call(warm):
+    """Seconds in a new process, numba's import included: the median of five."""
+    with tempfile.TemporaryDirectory() as folder:
+        seconds = []
+        for run in range(6):
+            cache = {"NUMBA_CACHE_DIR": f"{folder}/{0 if warm else run}"}
+            seconds.append(
+                float(subprocess.check_output([sys.executable, "-c", FIRST_CALL], env=os.environ | cache))
+            )
+    return {"ms": statistics.median(seconds[1:]) * 1e3}
+
+
 def cases():
+    yield "first_call cold", partial(first_call, warm=False)
+    yield "first_call warm", partial(first_call, warm=True)
+    yield "linear_cross_entropy fp32 both", partial(head_race, torch.float32)
+    if torch.backends.cpu.get_cpu_capability() != "AVX2":  # there, one bfloat16 run takes minutes
+        yield "linear_cross_entropy bf16 both", partial(head_race, torch.bfloat16)
     for name, dtype in (DTYPES | {"complex64": torch.complex64}).items():
         yield f"angle 2048x2048 {name} forward", partial(angle_race, dtype)
     passes = {"forward": forward_race, "both": training_race}

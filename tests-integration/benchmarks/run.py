@@ -15,10 +15,10 @@ SUITES = sorted(path.stem.removeprefix("bench_") for path in Path(__file__).pare
 
 def describe(result):
     parts = [f"{result['ms']:9.3f} ms"]
-    parts += [f"{name} {ratio:5.2f}x" for name, ratio in result["ratios"].items()]
+    parts += [f"{name} {ratio:5.2f}x" for name, ratio in result.get("ratios", {}).items()]
     parts += [f"{result['GB/s']:5.1f} GB/s"] if "GB/s" in result else []
     parts += [f"{result['of copy']:4.0%} of copy"] if "of copy" in result else []
-    return "  ".join([*parts, *(f"{name} {note}" for name, note in result["notes"].items())])
+    return "  ".join([*parts, *(f"{name} {note}" for name, note in result.get("notes", {}).items())])
 
 
 def main():
@@ -35,6 +35,7 @@ def main():
     if unknown := set(args.suites) - set(SUITES):
         parser.error(f"no suite named {', '.join(unknown)}; there are {', '.join(SUITES)}")
 
+    os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # keeps the memory profiler quiet
     machine = (
         f"{platform.machine()} {torch.backends.cpu.get_cpu_capability()}, {torch.get_num_threads()} threads"
     )
@@ -47,7 +48,9 @@ def main():
         for name, make_race in importlib.import_module(f"bench_{suite}").cases():
             if any(set(words.split()) <= set(name.split()) for words in args.k or [""]):
                 torch.manual_seed(0)
-                results[name] = timer.run(make_race(), args.seconds)
+                race = make_race()  # or a result, where a case has to measure for itself
+                results[name] = race if isinstance(race, dict) else timer.run(race, args.seconds)
+                del race
                 print(f"{name:48}{describe(results[name])}", flush=True)
                 if args.json:
                     args.json.write_text(json.dumps({"machine": machine, "results": results}, indent=1))

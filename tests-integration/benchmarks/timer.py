@@ -1,6 +1,7 @@
 """The one timer: rivals take turns in one run, and each gets its median."""
 
 import gc
+import itertools
 import statistics
 import time
 from collections.abc import Callable
@@ -57,6 +58,16 @@ def medians(calls, seconds, setup=None):
     finally:
         gc.enable()
     return {name: statistics.median(times) for name, times in samples.items()}
+
+
+def peak_bytes(call):
+    """The most CPU tensor memory that a call holds at once."""
+    with torch.profiler.profile(profile_memory=True) as recording:
+        call()
+    events = [event for event in recording.profiler.kineto_results.events() if event.name() == "[memory]"]
+    return max(
+        itertools.accumulate((e.nbytes() for e in sorted(events, key=lambda e: e.start_ns())), initial=0)
+    )
 
 
 def run(race, seconds):

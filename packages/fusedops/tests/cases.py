@@ -1,5 +1,6 @@
 """The table of ops that every contract test runs over, each beside its plain PyTorch equivalent."""
 
+import math
 from dataclasses import dataclass, field
 
 import pytest
@@ -118,11 +119,19 @@ class Case:
         names = [operand.split(":")[0] for operand in self.operands.split()]
         return "-".join([self.op, *names[1:], *map(str, self.options.values())])
 
-    def inputs(self, dtype, shape=(2, 5, 72), others=None):
+    def inputs(self, dtype, shape=(2, 5, 72), others=None, classes=37):
         """The first operand has `dtype`, and the rest have `others` if that is given."""
         batch, length, width = shape
         width += width % 2 if self.op == "packed_glu" or "rope" in self.op else 0
-        sizes = {"B": batch, "S": length, "D": width, "H": width // 2, "Q": -(-width // 4), "1": 1, "V": 37}
+        sizes = {
+            "B": batch,
+            "S": length,
+            "D": width,
+            "H": width // 2,
+            "Q": -(-width // 4),
+            "1": 1,
+            "V": classes,
+        }
         inputs = {}
         for operand in self.operands.split():
             name, letters = operand.split(":")
@@ -132,7 +141,10 @@ class Case:
                 target.view(-1)[1::3] = self.options.get("ignore_index", -100)
                 inputs[name] = target
             else:
-                inputs[name] = torch.randn(size).to(others if inputs and others else dtype).requires_grad_()
+                spread = max(width, 1) ** -0.5 if letters == "VD" else 1  # as a head is initialised
+                inputs[name] = (
+                    (torch.randn(size) * spread).to(others if inputs and others else dtype).requires_grad_()
+                )
         return inputs
 
     def fused(self, inputs):
@@ -167,6 +179,7 @@ MAIN = [
     Case("rope", "x:BSD cos:SH sin:SH"),
     Case("rms_norm_rope", "x:BSD weight:D cos:B1Q sin:B1Q", {"interleaved": True}),
     Case("cross_entropy", "logits:BSD target:BS", LOSS_OPTIONS),
+    Case("linear_cross_entropy", "x:BSD weight:VD target:BS bias:V", {"z_loss": 0.01}),
 ]
 ALL = [
     *MAIN,
@@ -182,11 +195,13 @@ ALL = [
     Case("rope", "x:BSD cos:BSH sin:BSH", {"interleaved": True}),
     Case("rms_norm_rope", "x:BSD weight:D cos:SH sin:SH", {"weight_offset": 1.0}),
     Case("cross_entropy", "logits:BSD target:BS"),
+    Case("linear_cross_entropy", "x:BSD weight:VD target:BS", LOSS_OPTIONS),
 ]
 
 DTYPES = [torch.float32, torch.bfloat16, torch.float16]
 
 main_cases = pytest.mark.parametrize("case", MAIN, ids=str)
+kernel_cases = pytest.mark.parametrize("case", [c for c in MAIN if c.op != "linear_cross_entropy"], ids=str)
 all_cases = pytest.mark.parametrize("case", ALL, ids=str)
 dtypes = pytest.mark.parametrize("dtype", DTYPES, ids=str)
 
@@ -225,9 +240,13 @@ def check_accuracy(case, inputs, grads=None):
     eager = with_gradients(case.eager, inputs, grads)
     for name, result in with_gradients(case.fused, inputs, grads).items():
         assert (result.shape, result.dtype) == (eager[name].shape, eager[name].dtype), name
-        if count := result.numel():
-            allowed = rms(eager[name] - exact[name]) * (1 + 6 / count**0.5)
-            # A handful of numbers may all be lucky in eager, so they may have a rounding of their own.
-            unit = torch.finfo(inputs[next(iter(inputs))].dtype if count < 16 else torch.float32).eps
-            unit = max(unit, torch.finfo(result.dtype).eps) if count < 16 else unit
-            assert rms(result - exact[name]) <= allowed + 2 * unit * rms(exact[name]), name
+        assert torch.equal(result.isnan(), exact[name].isnan()), name
+        if (count := result.numel()) and not result.isnan().all():
+            size, allowed = rms(exact[name]), rms(eager[name] - exact[name])
+            if case.op == "linear_cross_entropy" and name in ("x", "weight"):
+                # The documented exception: a chunk's product is rounded before it is added or scaled.
+                allowed = math.hypot(allowed, torch.finfo(result.dtype).eps / 4 * size)
+            unit = torch.finfo(torch.float32).eps
+            if count < 16:  # a handful of numbers may all be lucky in eager
+                unit = max(torch.finfo(t.dtype).eps for t in (result, next(iter(inputs.values()))))
+            assert rms(result - exact[name]) <= allowed * (1 + 6 / count**0.5) + 2 * unit * size, name

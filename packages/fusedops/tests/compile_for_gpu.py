@@ -51,6 +51,8 @@ with (
     for label in sys.argv[2:]:
         for case in MAIN:
             inputs = case.inputs(torch.bfloat16, (2, 3, int(label)))
+            if case.op == "linear_cross_entropy":  # its kernel's rows are as wide as the classes
+                inputs = case.inputs(torch.bfloat16, (2, 3, 8), classes=int(label))
             with_gradients(case.fused, inputs, [torch.randn_like(output) for output in case.eager(inputs)])
     label = "angle"
     for dtype in torch.float16, torch.complex64:

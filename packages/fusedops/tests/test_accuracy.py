@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from cases import ACTIVATIONS, DTYPES, Case, all_cases, check_accuracy, dtypes, main_cases
+from cases import ACTIVATIONS, DTYPES, Case, all_cases, check_accuracy, dtypes, kernel_cases, main_cases
 
 import fusedops
 
@@ -55,7 +55,7 @@ def test_any_nan_stays_nan(dtype, backend):
     assert fusedops.mul_add(ones, ones, nans).isnan().all()
 
 
-@main_cases
+@kernel_cases
 @pytest.mark.parametrize("poison", [float("nan"), float("inf")])
 def test_a_non_finite_number_shows_in_its_own_row_only(case, poison, backend):
     inputs = case.inputs(torch.bfloat16)
@@ -100,9 +100,10 @@ def test_the_norm_is_of_the_rounded_sum(norm, backend):
     assert torch.equal(y, getattr(fusedops, norm)(s))
 
 
-def test_cross_entropy_of_large_and_masked_logits(backend):
+@pytest.mark.parametrize("classes", [300, 20_000])
+def test_cross_entropy_of_large_and_masked_logits(classes, backend):
     case = Case("cross_entropy", "logits:BSD target:BS", {"reduction": "none"})
-    inputs = case.inputs(torch.float32, (4, 8, 300))
-    inputs["target"].clamp_(max=200)
-    inputs["logits"].detach().mul_(5).add_(1e4)[..., 201:] = -torch.inf
+    inputs = case.inputs(torch.float32, (4, 8, classes))
+    inputs["target"][inputs["target"] >= 0] = classes - 7
+    inputs["logits"].detach().mul_(5).add_(1e4)[..., : classes // 2] = -torch.inf
     check_accuracy(case, inputs)

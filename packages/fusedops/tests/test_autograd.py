@@ -21,7 +21,7 @@ def random_grads(case, inputs):
 @all_cases
 def test_gradcheck_to_second_order(case, device):
     function, tensors = positional(case, in_float64(case.inputs(torch.float32, (2, 2, 6))))
-    assert gradcheck(function, tensors, fast_mode=True, check_forward_ad=True)
+    assert gradcheck(function, tensors, fast_mode=True, check_forward_ad=True, check_batched_grad=True)
     assert gradgradcheck(function, tensors, fast_mode=True)
 
 

@@ -1,9 +1,13 @@
 """The ops under PyTorch's compilers and modes."""
 
+import shutil
+
 import pytest
 import torch
-from cases import leaves, main_cases, with_gradients
+from cases import MAIN, Case, kernel_cases, leaves, main_cases, with_gradients
 from torch.utils._python_dispatch import TorchDispatchMode
+
+import fusedops
 
 
 class Calls(TorchDispatchMode):
@@ -24,7 +28,9 @@ def run(function, case, inputs):
     return with_gradients(function, inputs, [torch.randn_like(output) for output in case.eager(inputs)])
 
 
-@main_cases
+@pytest.mark.parametrize(
+    "case", [*MAIN, Case("linear_cross_entropy", "x:BSD weight:VD target:BS", {"reduction": "none"})], ids=str
+)
 def test_opcheck(case, device):
     inputs = case.inputs(torch.bfloat16, others=torch.float32)
     inputs = {
@@ -33,7 +39,7 @@ def test_opcheck(case, device):
     }
     with Calls() as mode:
         run(case.fused, case, inputs)
-    (forward, args), (backward, backward_args) = mode.calls
+    (forward, args), *backward_calls = mode.calls
 
     def fresh(args, grad):
         return tuple(
@@ -42,7 +48,8 @@ def test_opcheck(case, device):
         )
 
     torch.library.opcheck(forward, fresh(args, True))
-    torch.library.opcheck(backward, fresh(backward_args, False))
+    for backward, args in backward_calls:
+        torch.library.opcheck(backward, fresh(args, False))
 
 
 @main_cases
@@ -54,6 +61,21 @@ def test_one_compiled_graph_serves_every_shape(case, device):
         with torch.compiler.set_stance(stance):
             result = run(compiled, case, inputs)
         torch.testing.assert_close(result, run(case.fused, case, inputs))
+
+
+@pytest.mark.skipif(not shutil.which("g++"), reason="inductor needs a C++ compiler")
+def test_inductor_gets_the_strides_that_it_was_promised(device):
+    def block(x, weight, head, cos, sin, target):
+        q = fusedops.rms_norm_rope(x.view(3, 5, 2, 8).transpose(1, 2), weight[:8], cos, sin)
+        y, s = fusedops.add_rms_norm(x, q.transpose(1, 2).flatten(2), weight)
+        hidden = fusedops.glu(*fusedops.mul_add(s, y, weight).chunk(2, -1))
+        return fusedops.linear_cross_entropy(hidden, head, target)
+
+    tensors = [torch.randn(shape, requires_grad=True) for shape in ((3, 5, 16), (16,), (11, 8))]
+    others = *torch.randn(2, 5, 4), torch.randint(11, (3, 5))
+    torch.compiler.reset()
+    losses = [function(*tensors, *others) for function in (torch.compile(block, fullgraph=True), block)]
+    torch.testing.assert_close(*([loss, *torch.autograd.grad(loss * 3, tensors)] for loss in losses))
 
 
 @main_cases
@@ -70,7 +92,7 @@ def test_export(case, device):
     torch.testing.assert_close(run(program.module(), case, inputs), run(case.fused, case, inputs))
 
 
-@main_cases
+@kernel_cases
 def test_inference_mode_and_autocast_change_nothing(case, device):
     inputs = case.inputs(torch.bfloat16, others=torch.float32)
     expected = case.fused(inputs)

@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from cases import MAIN, check_accuracy, main_cases, with_gradients
+from cases import MAIN, check_accuracy, kernel_cases, main_cases, with_gradients
 from routing import route_cpu_to
 
 import fusedops
@@ -21,7 +21,7 @@ def restore_threads():
     torch.set_num_threads(threads)
 
 
-@main_cases
+@kernel_cases
 def test_bits_do_not_depend_on_the_number_of_threads(case, restore_threads):
     inputs = case.inputs(torch.float32, (3, 300, 520))
     grads = [torch.randn_like(output) for output in case.eager(inputs)]

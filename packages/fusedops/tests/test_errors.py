@@ -31,6 +31,9 @@ CALLS = {
     "layer_norm: eps is nan": lambda: ops.layer_norm(x, eps=float("nan")),
     "mul_add: b must be a tensor": lambda: ops.mul_add(x, None, x),
     "mul_add: b must be a dense tensor": lambda: ops.mul_add(x, x.to_sparse(), x),
+    "rms_norm: x must be a dense tensor": lambda: fusedops.rms_norm(
+        torch.nested.nested_tensor([x, x[:1]], layout=torch.jagged)
+    ),
     "glu: act is 'swish', but must be one of silu": lambda: ops.glu(x, x, "swish"),
     "packed_glu: x has 7 columns": lambda: ops.packed_glu(x[:, :7]),
     "rope: cos has 8 columns.*half as wide": lambda: ops.rope(x, x, x),

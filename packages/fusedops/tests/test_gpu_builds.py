@@ -18,8 +18,10 @@ def build(target, *widths):
     run = subprocess.run(command, env=environment, capture_output=True, text=True, check=False)
     assert run.returncode == 0, run.stderr
     kernels = json.loads(run.stdout)
-    ops = [case.op for case in MAIN] + ["angle"]
-    assert {kernel["kernel"] for kernel in kernels} >= {*ops, *(f"{op}_backward" for op in ops)}
+    expected = {
+        f"{op}{suffix}" for op in ["angle", *(case.op for case in MAIN)] for suffix in ("", "_backward")
+    }
+    assert {kernel["kernel"] for kernel in kernels} == expected - {"linear_cross_entropy_backward"}
     assert all(kernel["bytes"] for kernel in kernels)
     return kernels
 

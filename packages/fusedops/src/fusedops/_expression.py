@@ -67,6 +67,10 @@ class Value:
         """The row's largest number. It may pass over a NaN."""
         return Value("max", (self,))
 
+    def sum_exp(self, peak: Value) -> Value:
+        """The sum of `exp(self - peak)`, where `peak` is the row's largest number."""
+        return Value("sum_exp", (self, peak))
+
     @property
     def dtype(self) -> str:
         """The dtype that an operand has in memory."""

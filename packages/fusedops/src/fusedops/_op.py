@@ -12,10 +12,12 @@ from torch import Tensor
 
 from ._kernel import Kernel
 from ._rows import FLOATS, Arguments, Rows
+from ._sharded import Sharding, is_dtensor
 from ._torch_private import any_requires_grad, below_autograd, is_direct, is_transformed, parse_schema
 from ._trace import Formula
 
 LIBRARY = torch.library.Library("fusedops", "DEF")
+TAGS = (torch.Tag.pt2_compliant_tag, torch.Tag.needs_exact_strides)
 
 
 class Op:
@@ -88,6 +90,29 @@ class Op:
             fake=lambda *args: self.backward.empty(args),
             composite=lambda *args: self.backward.composite(args),
             autograd=self._autograd_of_backward,
+        )
+
+    def __call__(self, *args: Any) -> Any:
+        if type(args[0]) is not Tensor:
+            if is_dtensor(args[0]):
+                return self._on_shards(args)
+            if getattr(args[0], "is_nested", False):
+                self.forward.describe(args)  # its error is clearer than the dispatcher's
+        return self.call(*args)
+
+    def _on_shards(self, args: tuple[Any, ...]) -> Any:
+        named, rows = self.forward.describe(args)
+        sharding = Sharding(args[0], whole_dims=[] if rows.elementwise else [args[0].dim() - 1])
+        shapes = {
+            name: (*t.shape, 1) if name in rows.per_row else t.shape for name, t in named.tensors().items()
+        }
+        result = self.call(
+            *[sharding.local(a, shapes[name]) if name in shapes else a for name, a in named.items()]
+        )
+        outputs = zip(result if isinstance(result, tuple) else (result,), rows.outputs.values(), strict=True)
+        order = rows.order(args[:1])
+        return _unwrap(
+            [sharding.whole(t, shape, rows.output_strides(shape, order)) for t, (shape, _) in outputs]
         )
 
     def _fill(self, args: tuple[Any, ...]) -> tuple[Any, ...]:
@@ -184,9 +209,10 @@ def _stand_in(tensor: Tensor) -> Tensor:
 
 
 def _register(schema: str, *, run: Any, fake: Any, composite: Any, autograd: Any) -> Any:
-    name = LIBRARY.define(schema, tags=(torch.Tag.pt2_compliant_tag, torch.Tag.needs_exact_strides))
+    name = LIBRARY.define(schema, tags=TAGS)
     LIBRARY.impl(name, run, "CompositeExplicitAutograd")
     LIBRARY.impl(name, autograd, "Autograd", with_keyset=True)
-    LIBRARY.impl(name, composite, "FuncTorchBatched")
+    for vmap in "FuncTorchBatched", "Batched":  # torch.func's, and autograd's for batched gradients
+        LIBRARY.impl(name, composite, vmap)
     torch.library.register_fake(f"fusedops::{name}", fake, lib=LIBRARY)
     return getattr(torch.ops.fusedops, name).default

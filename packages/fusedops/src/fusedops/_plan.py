@@ -88,7 +88,10 @@ class Plan:
         )
         for name in accumulated:
             buffers[name] = self._chunked(buffers[name], grid.chunks)
-        self._outputs = [buffer.allocator() for buffer in buffers.values()]
+        self._outputs = [
+            (lambda first: first) if name == rows.overwrites else buffer.allocator()
+            for name, buffer in buffers.items()
+        ]
         self._sums = [
             (slot, shape, Buffer(shape, rows.output_strides(shape, output_order), dtype).allocator())
             for slot, (name, (shape, dtype)) in enumerate(rows.outputs.items())

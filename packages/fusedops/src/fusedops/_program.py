@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
-from ._expression import PARTS, Address, Value, as_value, pair, spread
+from ._expression import PARTS, Address, Value, as_value, exp, pair, spread
 
-REDUCTIONS = ("sum", "max")
+REDUCTIONS = ("sum", "max", "running_sum_exp")
 
 Expansions = Mapping[str, Callable[..., Value]]
 
@@ -115,6 +115,7 @@ class Result(NamedTuple):
 
 def flatten(results: list[Result], *, has_rest: bool, expansions: Expansions) -> Program:
     """List the steps that the results need. `expansions` spells out functions that a back end lacks."""
+    expansions = {"sum_exp": lambda row, peak: exp(row - peak).sum(), **expansions}
     steps: list[Step] = []
     by_value: dict[Value, int] = {}
     by_content: dict[Step, int] = {}

@@ -27,6 +27,7 @@ class Rows:
     half: int = 0  # the number of pairs at the start of a row
     halved: tuple[str, ...] = ()  # tensors with one column a pair
     per_row: tuple[str, ...] = ()  # tensors that lack the last dimension
+    overwrites: str = ""  # an output that may take the place of the first input, which must be dense
     elementwise: bool = False  # any dimension may serve as the row
 
     def padded(self, name: str, values: Sequence[int], fill: int) -> Shape:

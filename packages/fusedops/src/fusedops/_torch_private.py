@@ -32,3 +32,16 @@ def below_autograd(op: Any, keys: DispatchKeySet, args: tuple[Any, ...]) -> Any:
 def is_transformed() -> bool:
     """Whether torch.func or forward-mode AD is active. Neither has a public test."""
     return torch.autograd.forward_ad._current_level >= 0 or torch._C._are_functorch_transforms_active()
+
+
+def wrapper_like(subclass: Any, tensor: torch.Tensor) -> Any:
+    """An instance with a tensor's metadata and no memory, as `__torch_dispatch__` subclasses are made."""
+    return torch.Tensor._make_wrapper_subclass(
+        subclass, tensor.shape, tensor.stride(), dtype=tensor.dtype, device=tensor.device
+    )
+
+
+def is_batched(tensor: torch.Tensor) -> bool:
+    """Whether this stands for many gradients, as under `is_grads_batched` or `torch.vmap`."""
+    functorch = torch._C._functorch
+    return functorch.is_legacy_batchedtensor(tensor) or functorch.is_batchedtensor(tensor)

@@ -7,6 +7,7 @@ import math
 from collections.abc import Sequence
 
 from .._expression import Value, apply, as_value, copysign, exp, where
+from .._program import Expansions
 
 # (e^r - 1) / r for |r| <= ln(2) / 2
 _EXP = (0.00138436537, 0.0083741555, 0.0416680016, 0.166664317, 0.49999994, 1.0)
@@ -67,7 +68,7 @@ def _atan2(y: Value, x: Value) -> Value:
     return copysign(where(copysign(1.0, x) < 0.0, math.pi - angle, angle), y)
 
 
-EXPANSIONS = {
+EXPANSIONS: Expansions = {
     "exp": _exp,
     "sigmoid": lambda x: 1 / (1 + exp(-where(x < -88.8, -88.8, x))),
     "tanh": _tanh,

@@ -12,12 +12,15 @@ import torch
 import triton
 from torch import Tensor
 
+from .._expression import Value
 from .._grid import Grid
 from .._program import Program
 from . import Launch, elementary
 from .triton_source import Blocks, TritonSource
 
 EXPANSIONS = {name: expansion for name, expansion in elementary.EXPANSIONS.items() if name != "exp"}
+# Following the peak as it rises saves reading a wide row twice.
+EXPANSIONS["sum_exp"] = lambda row, peak: Value("running_sum_exp", (row,))
 
 _BLOCK_ELEMENTS = 2048
 _RESIDENT_WIDTH = 16384  # the widest row that is held in registers; half of it beside sums over rows

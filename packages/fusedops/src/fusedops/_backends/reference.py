@@ -37,8 +37,8 @@ def run(program: Program, args: Mapping[str, Any], rows: Rows) -> list[Tensor]:
             return tensor.real, tensor.imag
         if address.part == "pairs":
             return tensor[..., 0 : 2 * half : 2].to(dtype), tensor[..., 1 : 2 * half : 2].to(dtype)
-        cuts = {None: (0, 1), "low": (0, half), "high": (half, 2 * half), "rest": (2 * half, width)}
-        tensor = tensor if address.part == "all" else tensor[..., slice(*cuts[address.part])]
+        cuts = {"low": (0, half), "high": (half, half), "rest": (2 * half, width - 2 * half)}
+        tensor = tensor.narrow(-1, *cuts[address.part]) if address.part in cuts else tensor
         return tensor.to(dtype) if tensor.is_floating_point() else tensor
 
     def evaluate(step: Step, *operands: Any) -> Any:
@@ -91,4 +91,6 @@ def _columns(value: Any, address: Address, shape: tuple[int, ...]) -> Tensor:
     if not isinstance(value, tuple):
         return value.expand(shape)
     members = [member.expand(shape) for member in value]
-    return torch.complex(*members) if address.part == "complex" else torch.stack(members, -1).flatten(-2)
+    if address.part == "complex":
+        return torch.complex(*members)
+    return torch.stack(members, -1).reshape(*shape[:-1], 2 * shape[-1])

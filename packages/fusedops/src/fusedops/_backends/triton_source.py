@@ -35,7 +35,8 @@ _TEMPLATES = {
     "option": "tl.full([1, 1], {attr}, tl.float32)",
     "width": "tl.full([1, 1], all_width, tl.float32)",
 }
-_IDENTITY = {"sum": "0.0", "max": "float('-inf')"}
+_IDENTITY = {"sum": "0.0", "max": "float('-inf')", "running_sum_exp": "float('-inf')"}
+_LOWEST = "tl.full([1, 1], -3.4028234e38, tl.float32)"  # a peak of -inf would give NaN
 
 
 class Blocks(NamedTuple):
@@ -196,26 +197,37 @@ class TritonSource:
     def sweep(self, sweep: Sweep) -> None:
         for index in sweep.numbers:
             self.value(index)
-        domain, steps = sweep.domain, self.program.steps
-        if not (self.blocks.looped and domain):
-            lanes = self.body(sweep)
+        if not (self.blocks.looped and sweep.domain):
+            for index, block in self.body(sweep).items():
+                self.reduce(index, block, first=True)
         else:
-            columns, numbers = self.blocks.columns[domain], set(self.known)
-            lanes = {index: f"lanes{index}" for index in sweep.reductions}
-            for index, name in lanes.items():
-                identity = _IDENTITY[steps[index].op]
-                self.line(f"{name} = tl.full({[self.blocks.rows, columns]}, {identity}, tl.float32)")
-            with self.block(f"for left in range(0, {domain}_width, {columns}):"):
+            domain, numbers = sweep.domain, set(self.known)
+            for index in sweep.reductions:
+                identity = _IDENTITY[self.program.steps[index].op]
+                self.reduce(index, f"tl.full([{self.blocks.rows}, 1], {identity}, tl.float32)", first=True)
+            with self.block(f"for left in range(0, {domain}_width, {self.blocks.columns[domain]}):"):
                 self.set_columns(domain, "left")
-                for index, value in self.body(sweep).items():
-                    template = "{} + {}" if steps[index].op == "sum" else "tl.maximum({}, {})"
-                    self.line(f"{lanes[index]} = {template.format(lanes[index], value)}")
+                for index, block in self.body(sweep).items():
+                    self.reduce(index, block, first=False)
             if any(store.accumulate for store in sweep.stores):
                 self.line("tl.debug_barrier()")  # the next row reads these sums back
             self.known = numbers
-        for index, value in lanes.items():
-            self.line(f"v{index} = tl.{steps[index].op}({value}, 1, keep_dims=True)")
-            self.known.add(index)
+        self.known.update(sweep.reductions)
+
+    def reduce(self, index: int, block: str, *, first: bool) -> None:
+        """Take a block of columns into a reduction."""
+        op, result = self.program.steps[index].op, f"v{index}"
+        if op != "running_sum_exp":
+            reduced = f"tl.{op}({block}, 1, keep_dims=True)"
+            merged = f"{result} + {reduced}" if op == "sum" else f"tl.maximum({result}, {reduced})"
+            self.line(f"{result} = {reduced if first else merged}")
+            return
+        block_name, peak, old = f"block{index}_{first:d}", f"peak{index}", f"old_peak{index}"
+        self.line(f"{block_name} = {block}")
+        self.line(f"{old} = {_LOWEST if first else peak}")
+        self.line(f"{peak} = tl.maximum({old}, tl.max({block_name}, 1, keep_dims=True))")
+        earlier = "" if first else f" + {result} * tl.exp({old} - {peak})"
+        self.line(f"{result} = tl.sum(tl.exp({block_name} - {peak}), 1, keep_dims=True){earlier}")
 
     def body(self, sweep: Sweep) -> dict[int, str]:
         """Write the sweep's stores, and give what each of its reductions takes in."""

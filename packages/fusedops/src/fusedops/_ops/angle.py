@@ -44,4 +44,4 @@ def angle(x: Tensor) -> Tensor:
     >>> angle(torch.tensor([1j, -1, 1]))
     tensor([1.5708, 3.1416, 0.0000])
     """
-    return _ANGLE.call(x)
+    return _ANGLE(x)

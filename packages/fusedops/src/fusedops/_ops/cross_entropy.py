@@ -40,10 +40,10 @@ class Loss:
         self.peak = peak or cap(logits.max())
         shifted = self.capped - self.peak
         self.powers = exp(shifted)
-        self.total = total or self.powers.sum()
+        self.total = total or self.capped.sum_exp(self.peak)
         self.log_sum = self.peak + log(self.total)
 
-        picked = where(self.chosen, shifted, 0.0).sum()
+        picked = where(self.chosen, self.capped, 0.0).sum() - self.peak
         if label_smoothing:
             picked = (1 - label_smoothing) * picked + label_smoothing * shifted.mean()
         loss = log(self.total) - picked
@@ -166,7 +166,7 @@ def cross_entropy(
     tensor([1.3863, 0.0000])
     """
     check_reduction("cross_entropy", reduction)
-    losses = _CROSS_ENTROPY.call(logits, target, ignore_index, label_smoothing, softcap, z_loss)[0]
+    losses = _CROSS_ENTROPY(logits, target, ignore_index, label_smoothing, softcap, z_loss)[0]
     if reduction == "none":
         return losses
     return losses.sum() if reduction == "sum" else losses.sum() / (target != ignore_index).sum()

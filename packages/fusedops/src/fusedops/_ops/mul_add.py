@@ -35,4 +35,4 @@ def mul_add(a: Tensor, b: Tensor, c: Tensor) -> Tensor:
     tensor([[1.5000, 3.0000],
             [1.5000, 3.0000]], dtype=torch.bfloat16)
     """
-    return _MUL_ADD.call(a, b, c)
+    return _MUL_ADD(a, b, c)

@@ -164,7 +164,7 @@ def rms_norm(
     >>> rms_norm(torch.tensor([1.0, 7.0]), torch.tensor([10.0, 1.0]))
     tensor([2.0000, 1.4000])
     """
-    return _RMS_NORM.call(x, weight, scale, shift, eps, weight_offset)
+    return _RMS_NORM(x, weight, scale, shift, eps, weight_offset)
 
 
 def layer_norm(
@@ -181,7 +181,7 @@ def layer_norm(
     >>> layer_norm(torch.tensor([1.0, 7.0]), scale=torch.tensor([1.0, 2.0]))
     tensor([-2.0000,  3.0000])
     """
-    return _LAYER_NORM.call(x, weight, bias, scale, shift, eps)
+    return _LAYER_NORM(x, weight, bias, scale, shift, eps)
 
 
 def add_rms_norm(
@@ -200,7 +200,7 @@ def add_rms_norm(
     >>> add_rms_norm(torch.tensor([0.0, 6.0]), torch.ones(2))
     (tensor([0.2000, 1.4000]), tensor([1., 7.]))
     """
-    return _ADD_RMS_NORM.call(residual, x, weight, gate, scale, shift, eps, weight_offset)
+    return _ADD_RMS_NORM(residual, x, weight, gate, scale, shift, eps, weight_offset)
 
 
 def add_layer_norm(
@@ -219,4 +219,4 @@ def add_layer_norm(
     >>> add_layer_norm(torch.zeros(2), torch.ones(2), gate=torch.tensor([1.0, 7.0]))
     (tensor([-1.0000,  1.0000]), tensor([1., 7.]))
     """
-    return _ADD_LAYER_NORM.call(residual, x, weight, bias, gate, scale, shift, eps)
+    return _ADD_LAYER_NORM(residual, x, weight, bias, gate, scale, shift, eps)

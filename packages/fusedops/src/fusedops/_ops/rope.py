@@ -85,7 +85,7 @@ def rope(x: Tensor, cos: Tensor, sin: Tensor, *, interleaved: bool = False) -> T
     >>> rope(torch.tensor([1.0, 2.0, 3.0]), torch.zeros(1), torch.ones(1))
     tensor([-2.,  1.,  3.])
     """
-    return _ROPE.call(x, cos, sin, interleaved)
+    return _ROPE(x, cos, sin, interleaved)
 
 
 def rms_norm_rope(
@@ -103,4 +103,4 @@ def rms_norm_rope(
     >>> rms_norm_rope(torch.tensor([1.0, 7.0]), None, torch.zeros(1), torch.ones(1))
     tensor([-1.4000,  0.2000])
     """
-    return _RMS_NORM_ROPE.call(x, weight, cos, sin, eps, weight_offset, interleaved)
+    return _RMS_NORM_ROPE(x, weight, cos, sin, eps, weight_offset, interleaved)

@@ -1,0 +1,278 @@
+"""A language model's head and its loss, a chunk of rows at a time."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._expression import Value
+from .._kernel import Kernel
+from .._memory import advise_huge_pages
+from .._op import LIBRARY, TAGS
+from .._rows import Arguments, Rows
+from .._sharded import Sharding, is_dtensor
+from .._torch_private import is_batched, is_transformed
+from .cross_entropy import (
+    INTEGERS,
+    Loss,
+    Reduction,
+    check_options,
+    check_reduction,
+    check_targets,
+    cross_entropy,
+    is_capturing,
+    loss_dtype,
+)
+
+_NAME = "linear_cross_entropy"
+_OPERANDS = ("x", "weight", "bias")
+_OPTIONS = ("ignore_index", "label_smoothing", "softcap", "z_loss")
+_ARGUMENTS = (*_OPERANDS, "target", "reduction", *_OPTIONS)
+_MIN_CHUNK_ROWS, _MIN_CHUNK_BYTES = 128, 8 << 20
+
+
+def _describe_chunk(args: Arguments) -> Rows:
+    logits, bias = args["logits"], args["bias"]
+    outputs = {"loss": (logits.shape[:1], loss_dtype(logits, bias))}
+    if args["grad_loss"] is not None:
+        outputs["grad_logits"] = logits.shape, logits.dtype
+        if bias is not None:
+            outputs["grad_bias"] = bias.shape, bias.dtype
+    return Rows(logits.shape, outputs, per_row=("target", "grad_loss", "loss"), overwrites="grad_logits")
+
+
+def _chunk(
+    logits: Value, bias: Value | None, grad_loss: Value | None, **args: Any
+) -> dict[str, Value | None]:
+    loss = Loss(logits + bias if bias else logits, **args)
+    grad = loss.gradient(grad_loss) if grad_loss else None
+    return {"loss": loss.loss, "grad_logits": grad, "grad_bias": grad}
+
+
+_CHUNK = Kernel(_NAME, ("logits", "bias", "target", "grad_loss"), _OPTIONS, _describe_chunk, _chunk)
+
+
+def _checked(values: Sequence[Any], needs: Sequence[bool], **more: Tensor) -> Arguments:
+    args = Arguments(_NAME, dict(zip(_ARGUMENTS, values, strict=True)) | more)
+    args.check_devices()
+    x, weight = args.tensor("x", min_dim=1), args.tensor("weight", min_dim=2)
+    args.check_shape("weight", (weight.shape[0], x.shape[-1]))
+    if weight.shape[0] == 0:
+        raise args.error("weight has no classes")
+    if args["bias"] is not None:
+        args.check_shape("bias", weight.shape[:1])
+    args.check_shape("target", x.shape[:-1], INTEGERS)
+    check_reduction(_NAME, args["reduction"])
+    check_options(args)
+    if len(needs) != 3 or (needs[2] and args["bias"] is None):
+        raise args.error("needs must have one flag for each of x, weight and bias, and none set for None")
+    if more:
+        args.check_shape("grad_loss", _loss_shape(args))
+    return args
+
+
+def _loss_shape(args: Arguments) -> Sequence[int]:
+    return args["target"].shape if args["reduction"] == "none" else ()
+
+
+def _dtypes(args: Arguments) -> tuple[torch.dtype, torch.dtype]:
+    """The dtypes of the matrix products and of sums."""
+    wide = loss_dtype(*(args[name] for name in _OPERANDS))
+    return wide if wide == torch.float64 else torch.promote_types(args["x"].dtype, args["weight"].dtype), wide
+
+
+def _buffers(args: Arguments, needs: Sequence[bool]) -> list[Tensor]:
+    """The loss and the gradients, not yet written. Gradients that are not needed are empty."""
+    x, (narrow, wide) = args["x"], _dtypes(args)
+    shapes = [args[name].shape if needed else (0,) for name, needed in zip(_OPERANDS, needs, strict=True)]
+    layouts = zip([_loss_shape(args), *shapes], (wide, narrow, wide, wide), strict=True)
+    return [x.new_empty(shape, dtype=dtype) for shape, dtype in layouts]
+
+
+def _add_product_(total: Tensor, left: Tensor, right: Tensor) -> None:
+    if total.dtype == left.dtype:
+        total.addmm_(left, right)
+        return
+    step = max(total.shape[0] // 16, 1024)
+    for rows, block in zip(total.split(step), left.split(step), strict=True):
+        rows.add_(torch.mm(block, right, out=block.new_empty(rows.shape)))
+
+
+def _sweep(args: Arguments, needs: Sequence[bool], grad_loss: Tensor | None = None) -> list[Tensor]:
+    """The loss, and the gradients that follow from `grad_loss`, which is 1 unless given."""
+    (narrow, wide), (classes, width) = _dtypes(args), args["weight"].shape
+    target, weight = args["target"].flatten(), args["weight"].to(narrow)
+    x, bias = args["x"].reshape(len(target), width), None if args["bias"] is None else args["bias"].to(wide)
+    loss, grad_x, grad_weight, grad_bias = (advise_huge_pages(each).zero_() for each in _buffers(args, needs))
+
+    counted = target != args["ignore_index"]
+    if is_capturing(x):
+        rows = torch.arange(len(target), device=x.device)
+    else:
+        check_targets(args, classes)
+        rows = counted.nonzero().flatten()
+    divisor = counted.sum() if args["reduction"] == "mean" else 1
+    losses = loss.view(-1) if args["reduction"] == "none" else loss.new_zeros(len(target))
+    row_grads = (loss.new_ones(()) if grad_loss is None else grad_loss.to(wide).flatten()) / divisor
+
+    # A chunk of logits takes about a quarter of the memory of the weight's gradient.
+    most = max(width // narrow.itemsize, _MIN_CHUNK_ROWS, _MIN_CHUNK_BYTES // (classes * narrow.itemsize))
+    chunks = rows.tensor_split(math.ceil(len(rows) / most)) if len(rows) else ()
+    scratch = advise_huge_pages(weight.new_empty(len(chunks[0]) if chunks else 0, classes))
+    for chunk in chunks:
+        inputs = x[chunk].to(narrow)
+        logits = torch.mm(inputs, weight.T, out=scratch[: len(chunk)])
+        grads = row_grads.expand(len(target))[chunk] if any(needs) else None
+        losses[chunk], *results = _CHUNK((logits, bias, target[chunk], grads, *(args[o] for o in _OPTIONS)))
+        if needs[1]:
+            _add_product_(grad_weight, results[0].T, inputs)
+        if needs[0]:
+            grad_x.view(x.shape)[chunk] = torch.mm(results[0], weight, out=inputs)
+        if needs[2]:
+            grad_bias += results[1]
+    return [loss if args["reduction"] == "none" else losses.sum() / divisor, grad_x, grad_weight, grad_bias]
+
+
+def _gradients(grads: Sequence[Tensor], args: Arguments, needs: Sequence[bool]) -> list[Tensor]:
+    return [g.to(args[name].dtype) for g, name, needed in zip(grads, _OPERANDS, needs, strict=True) if needed]
+
+
+def _forward(compute: Any, *values: Any) -> tuple[Tensor, ...]:
+    return tuple(compute(_checked(values[:-1], values[-1]), values[-1]))
+
+
+def _backward(compute: Any, grad_loss: Tensor, *values: Any) -> list[Tensor]:
+    args, needs = _checked(values[:-1], values[-1], grad_loss=grad_loss), values[-1]
+    return _gradients(compute(args, needs, grad_loss)[1:], args, needs)
+
+
+def _composite(x: Tensor, weight: Tensor, bias: Tensor | None, target: Tensor, *options: Any) -> Tensor:
+    """The same loss from all the logits at once, for derivatives that the sweep cannot give."""
+    dtype = torch.promote_types(x.dtype, weight.dtype)
+    logits = x.to(dtype) @ weight.to(dtype).T
+    named = dict(zip(_ARGUMENTS[4:], options, strict=True))
+    return cross_entropy(logits if bias is None else logits + bias, target, **named)
+
+
+def _composite_gradients(
+    grad_loss: Tensor, tensors: Sequence[Any], options: Sequence[Any], needs: Sequence[bool]
+) -> list[Tensor]:
+    create_graph = torch.is_grad_enabled()
+    with torch.enable_grad():
+        tensors = [None if t is None else t.view_as(t) for t in tensors]  # one may be passed twice
+        wanted = [tensor for tensor, needed in zip(tensors, needs, strict=False) if needed]
+        loss = _composite(*tensors, *options)
+        return list(torch.autograd.grad(loss, wanted, grad_loss, create_graph=create_graph))
+
+
+def _record(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
+    ctx.save_for_backward(*inputs[:4], *output[1:])
+    ctx.options, ctx.ready = inputs[4:-1], list(inputs[-1])
+    ctx.is_early, ctx.is_spent = any(ctx.ready) and inputs[4] != "none", False
+    ctx.mark_non_differentiable(*output[1:])
+    ctx.set_materialize_grads(False)
+
+
+def _differentiate(ctx: Any, grad_loss: Tensor | None, *_: None) -> tuple[Tensor | None, ...]:
+    *tensors, grad_x, grad_weight, grad_bias = ctx.saved_tensors
+    needs = list(ctx.needs_input_grad[:3])
+    if grad_loss is None:
+        return (None,) * len(ctx.needs_input_grad)
+    if torch.is_grad_enabled() or is_batched(grad_loss):
+        grads = _composite_gradients(grad_loss, tensors, ctx.options, needs)
+    elif ctx.is_early and ctx.ready == needs:
+        early = (
+            _FORWARD(*tensors, *ctx.options, needs)[1:] if ctx.is_spent else (grad_x, grad_weight, grad_bias)
+        )
+        # The weight's gradient is too large to copy, so it is handed over, and a later pass makes a new one.
+        ctx.is_spent = type(grad_weight) is Tensor and not torch.compiler.is_compiling()
+        scaled = [grad.data.mul_(grad_loss) if ctx.is_spent else grad * grad_loss for grad in early]
+        grads = _gradients(scaled, Arguments(_NAME, dict(zip(_OPERANDS, tensors, strict=False))), needs)
+    else:
+        grads = _BACKWARD(grad_loss, *tensors, *ctx.options, needs)
+    return tuple(grads.pop(0) if needed else None for needed in ctx.needs_input_grad)
+
+
+def _register(schema: str, function: Any) -> Any:
+    name = LIBRARY.define(schema, tags=TAGS)
+    LIBRARY.impl(name, functools.partial(function, _sweep), "CompositeExplicitAutograd")
+    torch.library.register_fake(
+        f"fusedops::{name}", lambda *values: function(lambda *args: _buffers(*args[:2]), *values), lib=LIBRARY
+    )
+    return getattr(torch.ops.fusedops, name).default
+
+
+_DECLARED = (
+    "Tensor x, Tensor weight, Tensor? bias, Tensor target, str reduction, int ignore_index,"
+    " float label_smoothing, float? softcap, float z_loss, bool[] needs"
+)
+_FORWARD = _register(f"{_NAME}({_DECLARED}) -> (Tensor, Tensor, Tensor, Tensor)", _forward)
+_BACKWARD = _register(f"{_NAME}_backward(Tensor grad_loss, {_DECLARED}) -> Tensor[]", _backward)
+torch.library.register_autograd(_FORWARD, _differentiate, setup_context=_record, lib=LIBRARY)
+
+
+def _on_shards(
+    x: Tensor, weight: Tensor, bias: Tensor | None, target: Tensor, reduction: str, *options: Any
+) -> Tensor:
+    _checked((x, weight, bias, target, reduction, *options), [False] * 3)
+    sharding = Sharding(x, whole_dims=[x.dim() - 1])
+    local = _loss(
+        sharding.local(x, x.shape),
+        sharding.local(weight, ()),
+        None if bias is None else sharding.local(bias, ()),
+        sharding.local(target, (*target.shape, 1)),
+        "none" if reduction == "none" else "sum",
+        *options,
+    )
+    if reduction == "none":
+        return sharding.whole(local, target.shape, torch.empty(target.shape, device="meta").stride())
+    total = sharding.whole(local, (), ())
+    return total if reduction == "sum" else total / (target != options[0]).sum()
+
+
+def _loss(
+    x: Tensor, weight: Tensor, bias: Tensor | None, target: Tensor, reduction: str, *options: Any
+) -> Tensor:
+    if is_dtensor(x):
+        return _on_shards(x, weight, bias, target, reduction, *options)
+    if not torch.compiler.is_compiling() and is_transformed():
+        return _composite(x, weight, bias, target, reduction, *options)
+    # Taking the gradients in this pass saves a product. float16 has to wait for the loss's scale.
+    early = torch.is_grad_enabled() and reduction != "none" and not x.dtype == weight.dtype == torch.float16
+    needs = [early and tensor is not None and tensor.requires_grad for tensor in (x, weight, bias)]
+    return _FORWARD(x, weight, bias, target, reduction, *options, needs)[0]
+
+
+def linear_cross_entropy(
+    x: Tensor,
+    weight: Tensor,
+    target: Tensor,
+    *,
+    bias: Tensor | None = None,
+    ignore_index: int = -100,
+    reduction: Reduction = "mean",
+    label_smoothing: float = 0.0,
+    softcap: float | None = None,
+    z_loss: float = 0.0,
+) -> Tensor:
+    """`cross_entropy(x @ weight.T + bias, target)`, without holding all the logits or computing ignored rows.
+
+    Args:
+        x: `[..., width]`.
+        weight: `[classes, width]`, as in `torch.nn.Linear`. Under autocast, it and `x` are cast as there.
+        target: `[...]`. It and the options are as in `cross_entropy`.
+        bias: `[classes]`.
+
+    >>> linear_cross_entropy(torch.ones(2, 3), torch.zeros(4, 3), torch.tensor([3, -100]))
+    tensor(1.3863)
+    """
+    device = x.device.type
+    if device != "meta" and torch.is_autocast_enabled(device):
+        dtype = torch.get_autocast_dtype(device)
+        x, weight = (t.to(dtype) if t.is_floating_point() and t.itemsize < 8 else t for t in (x, weight))
+    return _loss(x, weight, bias, target, reduction, ignore_index, label_smoothing, softcap, z_loss)
