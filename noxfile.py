@@ -28,7 +28,8 @@ def wheel(session, package):
 
 
 def install(session, packages, *requirements):
-    # Compiling all of torch to bytecode takes longer than compiling the part that gets imported.
+    # Compiling all of torch to bytecode takes longer than compiling, once, the part that gets imported.
+    session.env["PYTHONDONTWRITEBYTECODE"] = None
     session.install("--no-compile", TORCH, "build", "hatchling", *requirements)
     wheels = [wheel(session, package) for package in packages]
     session.install("--force-reinstall", "--no-deps", *wheels)  # the code changes, the version does not

@@ -40,7 +40,7 @@ def warn_if_gradients(tensors: list[Tensor]) -> None:
 
 
 def checked_max_norm(max_norm: float) -> float:
-    if not float(max_norm) >= 0:
+    if max_norm is None or not float(max_norm) >= 0:
         raise ValueError(f"max_norm must be zero or more, not {max_norm}")
     return float(max_norm)
 
