@@ -255,7 +255,7 @@ def test_autograd_notices_a_reused_buffer():
 
     weight, (first, second) = torch.ones(4, requires_grad=True), torch.empty(2, 4096, dtype=torch.uint8)
     overwritten, untouched = loss_on(first), loss_on(second)
-    pack({"x": torch.zeros(6)}, out=first)
+    pack({"x": [torch.zeros(4), torch.zeros(2)]}, out=first)
     untouched.backward()
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         overwritten.backward()
