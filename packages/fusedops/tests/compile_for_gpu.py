@@ -23,12 +23,14 @@ POINTERS = {torch.float32: "*fp32", torch.bfloat16: "*bf16", torch.float16: "*fp
 report = []
 
 
-def compile_in_place_of_launch(kernel, *args, grid, warmup, num_warps):
+def compile_in_place_of_launch(kernel, *args, grid, warmup, **options):
     """Specialise on the arguments as a launch would."""
     signature, constants, attrs = {}, {}, {}
     for index, (name, arg) in enumerate(zip(kernel.arg_names, args, strict=True)):
         if isinstance(arg, float):
             signature[name] = "fp32"
+        elif name in kernel.do_not_specialize:
+            signature[name] = "i32"
         elif isinstance(arg, int) and arg == 1:
             signature[name], constants[name] = "constexpr", 1
         else:
@@ -36,7 +38,7 @@ def compile_in_place_of_launch(kernel, *args, grid, warmup, num_warps):
             if (arg if isinstance(arg, int) else arg.data_ptr()) % 16 == 0:
                 attrs[index,] = [["tt.divisibility", 16]]
     source = ASTSource(kernel, signature, constants, attrs)
-    built = triton.compile(source, target=TARGETS[sys.argv[1]], options={"num_warps": num_warps})
+    built = triton.compile(source, target=TARGETS[sys.argv[1]], options=options)
     accesses = re.findall(r"(?:ld|st)\.global\S*", built.asm.get("ptx", ""))
     report.append(
         {"kernel": kernel.__name__, "label": label, "bytes": len(built.kernel), "accesses": accesses}

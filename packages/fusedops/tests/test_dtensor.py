@@ -38,6 +38,8 @@ def check(case, mesh, dim, shape, plain_operands=False, wrap=lambda function: fu
     if dim < 2 and outputs[0].dim():
         assert communication.get_total_counts() == 0
         assert all(output.placements == (Shard(dim),) for output in outputs)
+    if not outputs[0].dim():
+        torch.testing.assert_close(outputs[0].to_local(), expected[0])
     whole = [output.full_tensor() for output in wrap(case.fused)(sharded)]
     gradients = torch.autograd.grad(whole, list(leaves(sharded).values()), grads)
     results = [*whole, *(g.full_tensor() if hasattr(g, "full_tensor") else g for g in gradients)]

@@ -42,6 +42,7 @@ CALLS = {
     "cross_entropy: target holds 4294967296": lambda: ops.cross_entropy(x, target + 2**32),
     "cross_entropy: label_smoothing is 1.5": lambda: ops.cross_entropy(x, target, label_smoothing=1.5),
     "cross_entropy: softcap is 0": lambda: ops.cross_entropy(x, target, softcap=0.0),
+    "cross_entropy: ignore_index is 4294967296": lambda: ops.cross_entropy(x, target.int(), 2**32),
     "cross_entropy: z_loss is -1": lambda: ops.cross_entropy(x, target, z_loss=-1.0),
     "cross_entropy: reduction is 'avg'": lambda: fusedops.cross_entropy(x, target, reduction="avg"),
     "mul_add_backward: grad_y has shape": lambda: ops.mul_add_backward(x[:1], x, x, x, [True] * 3),
@@ -67,3 +68,8 @@ def test_a_freed_storage(bytes_left):
     weight.untyped_storage().resize_(bytes_left)
     with pytest.raises(ValueError, match="rms_norm: the storage of weight"):
         fusedops.rms_norm(x, weight)
+
+
+def test_a_bad_target_under_torch_func_spoils_the_gradient():
+    grad = torch.func.grad(fusedops.cross_entropy)(x, torch.tensor([0, 8, -100]))
+    assert grad.isnan().all(1).tolist() == [False, True, False]

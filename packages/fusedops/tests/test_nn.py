@@ -32,3 +32,11 @@ def test_modules_match_torch(name, args, options, dtype, device):
 def test_the_width_is_checked_without_a_weight():
     with pytest.raises(ValueError, match=r"layer_norm: x has shape \(2, 3\), but normalized_shape is \(4,\)"):
         fusedops.nn.LayerNorm(4, elementwise_affine=False)(torch.ones(2, 3))
+
+
+@pytest.mark.parametrize("name", ["RMSNorm", "LayerNorm"])
+def test_nested_tensors_and_fx(name):
+    module, x = getattr(fusedops.nn, name)(8), torch.randn(5, 8)
+    nested = torch.nested.nested_tensor(list(x.split(3)), layout=torch.jagged)
+    torch.testing.assert_close(module(nested).values(), module(x))
+    torch.testing.assert_close(torch.fx.symbolic_trace(torch.nn.Sequential(module))(x), module(x))

@@ -17,6 +17,14 @@ def is_dtensor(value: Any) -> bool:
     return module is not None and isinstance(value, module.DTensor)
 
 
+def replicated(tensor: Any) -> Tensor:
+    if not is_dtensor(tensor):
+        return tensor
+    from torch.distributed.tensor import Replicate
+
+    return tensor.redistribute(placements=[Replicate()] * tensor.device_mesh.ndim)
+
+
 class Sharding:
     """How a call is cut: as its main input is, except along dimensions that must be whole."""
 

@@ -15,6 +15,8 @@ class RMSNorm(torch.nn.RMSNorm):
     """`torch.nn.RMSNorm`, whose result always has the input's dtype."""
 
     def forward(self, x: Tensor) -> Tensor:
+        if _is_foreign(x):
+            return super().forward(x)
         # With no eps, PyTorch takes that of the dtype which it computes in.
         eps = torch.finfo(torch.promote_types(x.dtype, torch.float32)).eps if self.eps is None else self.eps
         return _normalize(rms_norm, self.normalized_shape, eps, x, self.weight)
@@ -24,7 +26,14 @@ class LayerNorm(torch.nn.LayerNorm):
     """`torch.nn.LayerNorm`, whose result always has the input's dtype."""
 
     def forward(self, input: Tensor) -> Tensor:
+        if _is_foreign(input):
+            return super().forward(input)
         return _normalize(layer_norm, self.normalized_shape, self.eps, input, self.weight, self.bias)
+
+
+def _is_foreign(x: object) -> bool:
+    """A nested tensor, or a proxy of torch.fx."""
+    return not isinstance(x, Tensor) or x.is_nested
 
 
 def _normalize(

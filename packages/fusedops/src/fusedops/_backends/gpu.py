@@ -6,21 +6,33 @@ import functools
 import hashlib
 import linecache
 import math
+import re
 from typing import Any
 
 import torch
 import triton
 from torch import Tensor
 
-from .._expression import Value
+from .._expression import Value, apply, exp, where
 from .._grid import Grid
 from .._program import Program
 from . import Launch, elementary
 from .triton_source import Blocks, TritonSource
 
-EXPANSIONS = {name: expansion for name, expansion in elementary.EXPANSIONS.items() if name != "exp"}
-# Following the peak as it rises saves reading a wide row twice.
-EXPANSIONS["sum_exp"] = lambda row, peak: Value("running_sum_exp", (row,))
+
+def _exp(x: Value) -> Value:
+    """The hardware's power of two, corrected for the rounding of its argument."""
+    x = where(x < -104.0, -104.0, x)
+    exponent = x * math.log2(math.e)
+    return apply("exp2", exponent) * (1 + (x - exponent * math.log(2)))
+
+
+def _sum_exp(row: Value, peak: Value) -> Value:
+    """Following the row's largest number as it rises saves reading a wide row twice."""
+    return Value("running_sum_exp", (row,)) * exp(row.max() - peak)
+
+
+EXPANSIONS = {**elementary.EXPANSIONS, "exp": _exp, "sum_exp": _sum_exp}
 
 _BLOCK_ELEMENTS = 2048
 _RESIDENT_WIDTH = 16384  # the widest row that is held in registers; half of it beside sums over rows
@@ -53,7 +65,7 @@ def _blocks(program: Program, grid: Grid) -> Blocks:
     ]
     multiple = math.gcd(8, grid.width, grid.half, *strides)
     rows = max(_BLOCK_ELEMENTS // max(columns.values(), default=1), 1)
-    return Blocks(min(rows, triton.next_power_of_2(grid.span)), columns, looped, multiple, frozenset(vectors))
+    return Blocks(rows, columns, looped, multiple, frozenset(vectors))
 
 
 def tile(program: Program, grid: Grid) -> Grid:
@@ -76,7 +88,7 @@ def launcher(name: str, program: Program, grid: Grid, options: list[float]) -> L
         for slot in paired:
             operands[slot] = torch.view_as_real(operands[slot])
         with torch.cuda.device_of(operands[0]):
-            kernel(*operands, *numbers, num_warps=warps)
+            kernel(*operands, *numbers, num_warps=warps, enable_fp_fusion=True)
 
     return launch
 
@@ -88,4 +100,6 @@ def _compile(name: str, text: str) -> Any:
     linecache.cache[filename] = (len(text), None, text.splitlines(keepends=True), filename)
     namespace = {"__name__": __name__, "tl": triton.language}
     exec(compile(text, filename, "exec"), namespace)
-    return triton.jit(namespace[name])
+    # Triton would otherwise compile again whenever one of these is 1 or a multiple of 16.
+    counts = re.findall(r"\b(?:tiles|chunks|span|chunk_rows|size\d+)\b", text.partition("\n")[0])
+    return triton.jit(namespace[name], do_not_specialize=counts)

@@ -21,7 +21,7 @@ _TEMPLATES = {
     "neg": "{} * -1.0",
     "abs": "tl.abs({})",
     "sqrt": "tl.sqrt_rn({})",
-    "exp": "tl.exp({})",
+    "exp2": "tl.exp2({})",
     "log": "tl.log({})",
     "where": "tl.where({}, {}, {})",
     "pair": "tl.join({}, {})",
@@ -56,6 +56,11 @@ class TritonSource:
         self.lines: list[str] = []
         self.depth = 1
         self.known: set[int] = set()
+        # Triton's `/` is two units off, which shows only in float32.
+        self.writes_float32 = any(
+            store.address.part and store.address.dtype in ("float32", "complex64") and not store.accumulate
+            for store in program.stores
+        )
         self.sums = {store: f"sum{i}" for i, store in enumerate(program.stores) if store.accumulate}
 
     def text(self) -> str:
@@ -258,6 +263,6 @@ class TritonSource:
             members = [2] if source.op == "load" and source.attr.dtype == "complex64" else []
             shape = [self.blocks.rows, self.blocks.columns[step.domain], *members]
             return f"tl.broadcast_to({args[0]}, {shape})"
-        if step.op == "div" and step.domain is None:
+        if step.op == "div" and (step.domain is None or self.writes_float32):
             return f"tl.div_rn({args[0]}, {args[1]})"
         return _TEMPLATES[step.op].format(*args, attr=step.attr)

@@ -11,6 +11,7 @@ from torch import Tensor
 from .._expression import WIDTH, Value, exp, log, tanh, where
 from .._op import Op
 from .._rows import ArgumentError, Arguments, Rows
+from .._sharded import replicated
 
 Reduction = Literal["mean", "sum", "none"]
 
@@ -49,9 +50,12 @@ class Loss:
         loss = log(self.total) - picked
         if z_loss:
             loss = loss + z_loss * self.log_sum * self.log_sum
-        self.loss = where(self.ignored, 0.0, where(target.is_in_range(), loss, math.nan))
+        # Where no error can be raised, a target out of range spoils its row's loss and gradient.
+        self.validity = where(self.ignored, 1.0, where(target.is_in_range(), 1.0, math.nan))
+        self.loss = where(self.ignored, 0.0, loss * self.validity)
 
     def gradient(self, grad_loss: Value, grad_total: Value | None = None) -> Value:
+        grad_loss = grad_loss * self.validity
         weight = grad_loss * (1 + 2 * self.z_loss * self.log_sum) if self.z_loss else grad_loss
         grad = self.powers * (weight / self.total)
         if self.label_smoothing:
@@ -69,6 +73,8 @@ class Loss:
 
 
 def check_options(args: Arguments) -> None:
+    if args["target"].dtype == torch.int32 and not -(2**31) <= args["ignore_index"] < 2**31:
+        raise args.error(f"ignore_index is {args['ignore_index']}, which an int32 target cannot hold")
     if not 0 <= args["label_smoothing"] <= 1:
         raise args.error(f"label_smoothing is {args['label_smoothing']}, but must be from 0 to 1")
     if args["softcap"] is not None and not 0 < args["softcap"] < math.inf:
@@ -101,6 +107,12 @@ def loss_dtype(*tensors: Tensor | None) -> torch.dtype:
 def check_reduction(op: str, reduction: str) -> None:
     if reduction not in ("mean", "sum", "none"):
         raise ArgumentError(f"fusedops.{op}: reduction is {reduction!r}, but must be one of mean, sum, none")
+
+
+def reduced(total: Tensor, target: Tensor, ignore_index: int, reduction: str) -> Tensor:
+    """The sum or the mean. Of DTensors it is replicated, so that `item()` gives it on every rank."""
+    total = replicated(total)
+    return total if reduction == "sum" else total / replicated((target != ignore_index).sum())
 
 
 def _describe(args: Arguments) -> Rows:
@@ -167,6 +179,4 @@ def cross_entropy(
     """
     check_reduction("cross_entropy", reduction)
     losses = _CROSS_ENTROPY(logits, target, ignore_index, label_smoothing, softcap, z_loss)[0]
-    if reduction == "none":
-        return losses
-    return losses.sum() if reduction == "sum" else losses.sum() / (target != ignore_index).sum()
+    return losses if reduction == "none" else reduced(losses.sum(), target, ignore_index, reduction)

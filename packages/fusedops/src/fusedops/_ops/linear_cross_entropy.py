@@ -27,6 +27,7 @@ from .cross_entropy import (
     cross_entropy,
     is_capturing,
     loss_dtype,
+    reduced,
 )
 
 _NAME = "linear_cross_entropy"
@@ -231,8 +232,7 @@ def _on_shards(
     )
     if reduction == "none":
         return sharding.whole(local, target.shape, torch.empty(target.shape, device="meta").stride())
-    total = sharding.whole(local, (), ())
-    return total if reduction == "sum" else total / (target != options[0]).sum()
+    return reduced(sharding.whole(local, (), ()), target, options[0], reduction)
 
 
 def _loss(
