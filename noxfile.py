@@ -54,7 +54,7 @@ def tests(session, package):
 @nox.session
 def integration(session):
     """Test the four wheels together."""
-    install(session, PACKAGES, "pytest")
+    install(session, PACKAGES, "pytest", "pytorch-lightning")
     session.run("pytest", "-q", "tests-integration", *session.posargs)
     # opfuser takes other paths when it finds fusedops.
     session.run("pytest", "-q", "packages/opfuser", *session.posargs)

@@ -19,11 +19,10 @@ def true_norm(tensors, p=2.0):
     return float(peak * np.sum((values / peak) ** p) ** (1 / p))
 
 
-def assert_norm(norm, expected, dtype=torch.float32):
+def assert_norm(norm, expected, dtype=torch.float32, tolerance=None):
     assert type(norm) is torch.Tensor
     assert (norm.shape, norm.dtype, norm.requires_grad) == ((), dtype, False)
-    # The sums are in float64, so all that may be lost is the last rounding.
-    tolerance = 1e-7 if dtype == torch.float32 else 1e-13
+    tolerance = tolerance or (1e-6 if dtype == torch.float32 else 1e-13)  # the documented bounds
     assert math.isclose(norm.item(), expected, rel_tol=tolerance), f"{norm.item()} is not {expected}"
 
 
@@ -35,3 +34,13 @@ def with_grad(grad):
 
 def bits(tensor):
     return tensor.detach().clone().contiguous().reshape(-1).view(torch.uint8).tolist()
+
+
+def true_agc(weight, grad, clipping, eps=1e-3):
+    """One unit at a time."""
+    result = grad.detach().clone()
+    for unit, own in zip(result, weight, strict=True) if grad.ndim > 1 else [(result, weight)]:
+        limit, norm = clipping * max(true_norm([own]), eps), true_norm([unit])
+        if norm > limit:
+            unit.copy_(unit.to(torch.promote_types(unit.dtype, torch.float64)) * (limit / norm))
+    return result

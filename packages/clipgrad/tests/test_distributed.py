@@ -11,7 +11,6 @@ import pytest
 import torch
 import torch.distributed as dist
 from layouts import LAYOUTS, grid, line, mesh_of, piece, randoms, spread
-from ranks import Ranks
 from reference import ORDERS, assert_norm, bits, true_norm, with_grad
 from torch import nn
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
@@ -25,14 +24,6 @@ every_layout = pytest.mark.parametrize(
     ("size", "build"), [(size, build) for size, builds in LAYOUTS.items() for build in builds]
 )
 both_sizes = pytest.mark.parametrize("size", [2, 4])
-
-
-@pytest.fixture(scope="module")
-def on_ranks(tmp_path_factory):
-    worlds = {size: Ranks(size, tmp_path_factory) for size in LAYOUTS}
-    yield lambda size, *call: worlds[size].run(*call)
-    for world in worlds.values():
-        world.stop()
 
 
 def local(tensor):

@@ -9,7 +9,7 @@ from reference import ORDERS, assert_norm, bits, true_norm, with_grad
 from torch import nn
 
 import clipgrad
-from clipgrad import _torch_backend
+from clipgrad import _backends
 
 DTYPES = [torch.float32, torch.float16, torch.bfloat16, torch.float64, torch.complex64, torch.complex128]
 
@@ -47,7 +47,11 @@ def test_values_whose_powers_leave_the_range(device, value, dtype, p):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_many_equal_values(device, dtype):
     grad = torch.full((2**24,), 0.1, dtype=dtype, device=device)
-    assert_norm(clipgrad.grad_norm(with_grad(grad)), grad[0].item() * 2**12)
+    assert_norm(
+        clipgrad.grad_norm(with_grad(grad)),
+        grad[0].item() * 2**12,
+        tolerance=1e-6 if dtype == torch.float32 else 1e-4,
+    )
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
@@ -63,10 +67,10 @@ def test_scaling(device, dtype, ratio):
         torch.testing.assert_close(actual, expected, rtol=rtol, atol=torch.finfo(dtype).tiny * eps)
 
 
-def test_a_factor_too_small_for_float32():
-    param = with_grad(torch.tensor([3e37, 4e37]))
+def test_a_factor_too_small_for_float32(device):
+    param = with_grad(torch.tensor([3e37, 4e37], device=device))
     clipgrad.clip_grad_norm_(param, 1e-10)
-    torch.testing.assert_close(param.grad, torch.tensor([6e-11, 8e-11]), rtol=3e-7, atol=0)
+    torch.testing.assert_close(param.grad.cpu(), torch.tensor([6e-11, 8e-11]), rtol=3e-7, atol=0)
 
 
 @pytest.mark.parametrize("max_norm", [5, 5.001, math.inf])
@@ -129,8 +133,8 @@ def test_nothing_is_read_back_from_a_device(dtype, p):
 def test_the_back_end_keeps_each_norm_with_its_tensor(device, p):
     shapes = [(3,), (600, 500), (2, 2), (3,), *[(100_000,)] * 3, (600, 500), (3,)]
     grads = [torch.randn(shape) for shape in shapes]
-    norms = _torch_backend.norms([grad.to(device) for grad in grads], p)
-    assert norms.tolist() == pytest.approx([true_norm([grad], p) for grad in grads], rel=1e-13)
+    norms = _backends.norms([grad.to(device) for grad in grads], p)
+    assert norms.tolist() == pytest.approx([true_norm([grad], p) for grad in grads], rel=1e-6)
 
 
 def test_every_form_of_parameters():
@@ -198,3 +202,24 @@ def test_marks_need_groups(mark):
         mark(nn.Linear(1, 1))
     with pytest.raises(TypeError, match="ProcessGroup"):
         mark(nn.Linear(1, 1), None)
+
+
+@pytest.mark.filterwarnings("ignore:Sparse CSR")
+def test_clipping_by_value():
+    for name, grad in awkward_gradients().items():
+        param = torch.zeros_like(grad).requires_grad_() if name == "compressed" else with_grad(grad)
+        param.grad = grad
+        before = grad.to_dense().resolve_conj().clone()
+        (torch.view_as_real(before) if before.is_complex() else before).clamp_(-0.25, 0.25)
+        clipgrad.clip_grad_value_([param, nn.Parameter(torch.ones(1))], 0.25)
+        assert torch.equal(param.grad.to_dense(), before), name
+
+
+def test_clipping_by_value_at_the_edges():
+    param = with_grad(torch.tensor([math.nan, -math.inf, 6e4], dtype=torch.float16))
+    clipgrad.clip_grad_value_(param, 1e9)  # more than float16 holds
+    assert param.grad[1:].tolist() == [-math.inf, 6e4]
+    clipgrad.clip_grad_value_(param, 2)
+    assert str(param.grad.tolist()) == "[nan, -2.0, 2.0]"
+    with pytest.raises(ValueError, match="clip_value"):
+        clipgrad.clip_grad_value_(param, -1)

@@ -13,11 +13,12 @@ import clipgrad
 from clipgrad import _internals
 
 
-def test_importing_and_plain_use_load_nothing_more():
+def test_without_numba_use_loads_nothing_more():
     script = """
-import sys, torch
+import sys, numpy.typing, torch
 model = torch.nn.Linear(1, 1)
 model.weight.grad = torch.ones(1, 1)
+sys.modules["numba"] = None
 before = set(sys.modules)
 import clipgrad
 clipgrad.clip_grad_norm_(model, 0.5)
@@ -26,9 +27,11 @@ print([name for name in set(sys.modules) - before if not name.startswith("clipgr
     assert subprocess.check_output([sys.executable, "-c", script], text=True).strip() == "[]"
 
 
-@pytest.mark.parametrize("function", [clipgrad.clip_grad_norm_, clipgrad.grad_norm])
+@pytest.mark.parametrize(
+    "function", [clipgrad.clip_grad_norm_, clipgrad.grad_norm, clipgrad.clip_grad_value_, clipgrad.Clipper]
+)
 def test_docstring_example(function):
-    (example,) = doctest.DocTestFinder().find(function, globs={"torch": torch, "clipgrad": clipgrad})
+    example = doctest.DocTestFinder().find(function, globs={"torch": torch, "clipgrad": clipgrad})[0]
     result = doctest.DocTestRunner().run(example)
     assert result.attempted
     assert not result.failed

@@ -18,7 +18,9 @@ def unique_tensors(parameters: Parameters) -> list[Tensor]:
         raise TypeError(
             f"parameters must be a module, a tensor or an iterable, not {type(parameters).__name__}"
         )
-    tensors = list({id(tensor): tensor for tensor in parameters}.values())
+    tensors = list(parameters)
+    if len(set(map(id, tensors))) < len(tensors):
+        tensors = list({id(tensor): tensor for tensor in tensors}.values())
     for kind in set(map(type, tensors)):
         if not issubclass(kind, Tensor):
             raise TypeError(f"parameters must hold only tensors, but holds a {kind.__name__}")
@@ -39,10 +41,10 @@ def warn_if_gradients(tensors: list[Tensor]) -> None:
         )
 
 
-def checked_max_norm(max_norm: float) -> float:
-    if max_norm is None or not float(max_norm) >= 0:
-        raise ValueError(f"max_norm must be zero or more, not {max_norm}")
-    return float(max_norm)
+def checked_limit(limit: float, name: str = "max_norm") -> float:
+    if limit is None or not float(limit) >= 0:
+        raise ValueError(f"{name} must be zero or more, not {limit}")
+    return float(limit)
 
 
 def checked_norm_type(norm_type: float | str) -> float:

@@ -2,12 +2,17 @@
 
 from __future__ import annotations
 
+import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from ._arguments import Parameters, checked_max_norm, checked_norm_type, unique_tensors, warn_if_gradients
+from ._arguments import Parameters, checked_limit, checked_norm_type, unique_tensors, warn_if_gradients
 from ._core import measure_and_clip
+from ._groups import all_reduce_
+from ._internals import clamp_, dtensor_types, stored_values
 from ._layout import ParamSet, make_plan
+from ._local import as_real, local_tensor
+from ._partial import partial_flags, partial_sums, settle_
 
 
 def clip_grad_norm_(
@@ -40,7 +45,7 @@ def clip_grad_norm_(
         >>> clipgrad.clip_grad_norm_(weight, max_norm=1.0), weight.grad
         (tensor(5.), tensor([0.6000, 0.8000]))
     """
-    max_norm, p = checked_max_norm(max_norm), checked_norm_type(norm_type)
+    max_norm, p = checked_limit(max_norm), checked_norm_type(norm_type)
     params = unique_tensors(parameters)
     warn_if_gradients(params)
     return measure_and_clip(make_plan([ParamSet(params)], pp_group), p, max_norm, error_if_nonfinite)
@@ -69,3 +74,34 @@ def grad_norm(
     params = unique_tensors(parameters)
     warn_if_gradients(params)
     return measure_and_clip(make_plan([ParamSet(params)], pp_group), p)
+
+
+def clip_grad_value_(parameters: Parameters, clip_value: float, foreach: bool | None = None) -> None:
+    """Clamp each element of the gradients to `[-clip_value, clip_value]`, in place. NaN stays NaN.
+
+    With DTensors, all of their ranks must call this, since a Partial gradient has to be summed first.
+
+    Args:
+        parameters: As for `grad_norm`.
+        clip_value: Zero or more. The real and imaginary parts of a complex number are clamped separately.
+        foreach: Accepted so that calls written for PyTorch keep working. It has no effect.
+
+    Example:
+        >>> weight = torch.zeros(2, requires_grad=True)
+        >>> weight.grad = torch.tensor([-3.0, 0.5])
+        >>> clipgrad.clip_grad_value_(weight, 1.0)
+        >>> weight.grad
+        tensor([-1.0000,  0.5000])
+    """
+    limit, params = checked_limit(clip_value, "clip_value"), unique_tensors(parameters)
+    warn_if_gradients(params)
+    with torch.no_grad():
+        plan = make_plan([ParamSet([p for p in params if isinstance(p, dtensor_types())])], None)
+        if plan.on_mesh:
+            settle_(partial_sums(plan, all_reduce_(partial_flags(plan), plan.groups, dist.ReduceOp.SUM)))
+        grads = [local_tensor(param.grad) for param in params if param.grad is not None]
+        for grad in grads:
+            if grad.is_sparse:
+                grad.copy_(grad.coalesce())  # entries at one index add up
+        dense = [as_real(grad if grad.layout == torch.strided else stored_values(grad)) for grad in grads]
+        clamp_([grad for grad in dense if limit <= torch.finfo(grad.dtype).max], limit)

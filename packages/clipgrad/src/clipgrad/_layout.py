@@ -17,7 +17,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from ._groups import checked_group, ranks_of
-from ._internals import dtensor_types, is_fsdp1
+from ._internals import attributes, dtensor_types, has_fsdp1, mesh_and_placements
 from ._marks import Marks, marks_of
 
 if TYPE_CHECKING:
@@ -48,6 +48,7 @@ class Plan:
     groups: list[tuple[str, dist.ProcessGroup]] = field(default_factory=list)  # within this pipeline stage
     pp_group: dist.ProcessGroup | None = None
     on_mesh: list[tuple[Tensor, Share]] = field(default_factory=list)  # the same list on all of those ranks
+    may_be_partial: bool = False  # a gradient is Partial here, or is missing and may be Partial elsewhere
 
     @property
     def terms(self) -> int:
@@ -61,7 +62,7 @@ def make_plan(param_sets: Sequence[ParamSet], pp_group: dist.ProcessGroup | None
         checked_group(pp_group, "pp_group")
     if not (dist.is_available() and dist.is_initialized()):
         return Plan(params)
-    if any(map(is_fsdp1, params)):
+    if has_fsdp1(params):
         raise ValueError(
             "FullyShardedDataParallel (FSDP1) hides how its parameters are sharded: "
             "call the wrapper's own model.clip_grad_norm_(max_norm), or move to fully_shard"
@@ -69,7 +70,7 @@ def make_plan(param_sets: Sequence[ParamSet], pp_group: dist.ProcessGroup | None
 
     survey = _Survey(pp_group)
     shares = [share for param_set in param_sets for share in survey.shares(param_set)]
-    plan = Plan(params, groups=survey.stage_groups(), pp_group=pp_group)
+    plan = Plan(params, groups=survey.stage_groups(), pp_group=pp_group, may_be_partial=survey.may_be_partial)
     terms = plan.terms
     plan.weights = [0.0 if share.partial else share.pieces / (terms * share.stages) for share in shares]
     plan.on_mesh = [(param, share) for param, share in zip(params, shares, strict=True) if share.on_mesh]
@@ -83,6 +84,7 @@ class _Survey:
         self.pp_ranks = frozenset() if pp_group is None else ranks_of(pp_group)
         # In order of first use, which unlike any sorting by rank is the same on every rank.
         self.groups: dict[frozenset[int], tuple[str, dist.ProcessGroup]] = {}
+        self.may_be_partial = False
         self.foreign_ranks: set[int] = set()  # of meshes that leave this rank out
 
     def shares(self, param_set: ParamSet) -> list[Share]:
@@ -90,18 +92,23 @@ class _Survey:
             self._use("parallel state's", group)
         dtensor = dtensor_types()
         known: dict[object, Share] = {}
-        shares = []
-        for param in param_set.params:
-            grad, marks = param.grad, marks_of(param)
+        shares, previous = [], None
+        for param, grad in zip(param_set.params, attributes(param_set.params, "grad"), strict=True):
             placed = grad if isinstance(grad, dtensor) else param
-            mesh, placements = (
-                (placed.device_mesh, placed.placements) if isinstance(placed, dtensor) else (None, ())
+            layout = (
+                mesh_and_placements(placed) if isinstance(placed, dtensor) else (None, ()),
+                marks_of(param),
             )
-            key = (id(mesh), placements, marks)
-            share = known.get(key)
-            if share is None:
-                share = known[key] = self._share(mesh, placements, marks or Marks(), param_set.sharded)
+            # Neighbours are mostly alike, and comparing layouts is much quicker than hashing them.
+            if layout != previous:
+                (mesh, placements), marks = previous = layout
+                key = (id(mesh), placements, marks)
+                if key not in known:
+                    known[key] = self._share(mesh, placements, marks or Marks(), param_set.sharded)
+                share = known[key]
             shares.append(share)
+            if (grad is None and share.on_mesh and param.requires_grad) or share.partial:
+                self.may_be_partial = True
         return shares
 
     def stage_groups(self) -> list[tuple[str, dist.ProcessGroup]]:

@@ -1,17 +1,32 @@
 """This rank's gradients: sorted into batches that a back end can take, then measured or scaled."""
 
-import itertools
+import functools
 import math
+import operator
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from . import _torch_backend as backend
-from ._internals import dtensor_types, local_shard, stored_values
+from . import _backends
+from ._internals import attributes, dtensor_types, local_shard, stored_values
+from ._powers import p_norm
 
-Weights = Sequence[float] | None
+_KIND = operator.attrgetter("dtype", "device", "layout")
+_CPU_KIND = operator.attrgetter("dtype", "is_cpu", "layout")  # cheaper than making a device object
+
+
+class Tally(NamedTuple):
+    """How the gradients of a list of parameters add up into a vector of results."""
+
+    weights: Sequence[float] | None = None  # on each p-th power; None for all 1
+    slots: Sequence[int] | None = None  # a different one for each parameter; None for one result in all
+    size: int = 1
+
+
+ALL_IN_ONE = Tally()
 
 
 def home_device(params: Sequence[Tensor]) -> torch.device:
@@ -19,66 +34,103 @@ def home_device(params: Sequence[Tensor]) -> torch.device:
     return params[0].device if params else torch.device("cpu")
 
 
-def local_norm(params: Sequence[Tensor], p: float, weights: Weights = None) -> Tensor:
-    """The norm of this rank's gradients, with each p-th power counted by its parameter's weight."""
-    parts = [norms * weight ** (1 / p) for weight, norms in _measure(params, p, weights)]
-    return backend.p_norm(torch.cat(parts), p) if parts else _zero(params)
+def at_home(tensor: Tensor, params: Sequence[Tensor]) -> Tensor:
+    return tensor if tensor.device == (home := home_device(params)) else tensor.to(home)
 
 
-def local_pth_sum(params: Sequence[Tensor], p: float, weights: Weights = None) -> Tensor:
-    """The weighted sum of `|g| ** p` over this rank's gradients."""
+def local_norms(params: Sequence[Tensor], p: float, tally: Tally = ALL_IN_ONE) -> Tensor:
+    """The weighted norms of this rank's gradients."""
+    positions: list[int] = []
+    parts = []
+    for weight, batch, norms in _measure(params, p, tally.weights):
+        positions += batch
+        parts.append(norms if weight == 1 else norms * weight ** (1 / p))
+    if parts and tally.slots is None:
+        return p_norm(torch.cat(parts), p)[None]
+    results = _zeros(params, tally)
+    if parts and tally.slots is not None:
+        slots = torch.tensor([tally.slots[position] for position in positions])
+        results.index_copy_(0, slots.to(results.device, non_blocking=True), torch.cat(parts))
+    return results
+
+
+def local_pth_sum(params: Sequence[Tensor], p: float, tally: Tally = ALL_IN_ONE) -> Tensor:
+    """The weighted sums of `|g| ** p` over this rank's gradients."""
     if not params:
         raise RuntimeError("cannot sum the gradients of an empty list of parameters")
-    sums = (norms.pow(p).sum() * weight for weight, norms in _measure(params, p, weights))
-    return sum(sums, _zero(params))
+    if tally.slots is not None:
+        return local_norms(params, p, tally) ** p
+    sums = []
+    for weight, _, norms in _measure(params, p, tally.weights):
+        total = norms.pow(p).sum(0, keepdim=True)
+        sums.append(total if weight == 1 else total * weight)
+    return functools.reduce(operator.add, sums) if sums else _zeros(params, tally)
 
 
-def local_max(params: Sequence[Tensor], weights: Weights = None) -> Tensor:
+def local_max(params: Sequence[Tensor], tally: Tally = ALL_IN_ONE) -> Tensor:
     """The largest `|g|` in this rank's gradients of non-zero weight, or zero if there are none."""
-    return local_norm(params, math.inf, weights)
+    return local_norms(params, math.inf, tally)
 
 
 def scale_gradients_(params: Sequence[Tensor], factor: Tensor) -> None:
     """Multiply the gradients by a 0-d float64 factor."""
     if factor.is_cpu and factor.item() == 1:
         return
-    for (_, device, dtype, layout), grads in _batches(params, None).items():
-        if layout != torch.strided:
+    for _, _, grads in _batches(params, None):
+        if grads[0].layout != torch.strided:
             grads = [stored_values(grad) for grad in grads]
-        if dtype.is_complex:  # a complex product with 1 turns infinity into NaN
-            grads = [torch.view_as_real(grad.conj() if grad.is_conj() else grad) for grad in grads]
-        backend.scale_(grads, factor.to(device))
+        _backends.scale_(
+            list(map(as_real, grads)) if grads[0].is_complex() else grads, factor.to(grads[0].device)
+        )
 
 
-def _measure(params: Sequence[Tensor], p: float, weights: Weights) -> list[tuple[float, Tensor]]:
-    """For each batch, its weight and the norm of each of its gradients."""
-    measured = []
-    for (weight, _, dtype, layout), grads in _batches(params, weights).items():
-        if layout != torch.strided:
+def as_real(tensor: Tensor) -> Tensor:
+    """A view of a complex tensor's parts, up to sign. A complex product with 1 turns infinity into NaN."""
+    return (
+        torch.view_as_real(tensor.conj() if tensor.is_conj() else tensor) if tensor.is_complex() else tensor
+    )
+
+
+def local_tensor(tensor: Tensor) -> Tensor:
+    return local_shard(tensor) if isinstance(tensor, dtensor_types()) else tensor
+
+
+def _measure(
+    params: Sequence[Tensor], p: float, weights: Sequence[float] | None
+) -> Iterator[tuple[float, Sequence[int], Tensor]]:
+    """For each batch: its weight, and the position and norm of each of its gradients."""
+    for weight, positions, grads in _batches(params, weights):
+        if grads[0].layout != torch.strided:
             # Entries at one index add up, which could overflow the gradient's own dtype.
-            wide = torch.promote_types(dtype, torch.float64)
-            summed = (grad.to_sparse_coo().to(wide).coalesce().values() for grad in grads)
-            grads = [values for values in summed if values.numel()]
-        if grads:
-            measured.append((weight, backend.norms(grads, p).to(home_device(params))))
-    return measured
+            wide = torch.promote_types(grads[0].dtype, torch.float64)
+            grads = [grad.to_sparse_coo().to(wide).coalesce().values() for grad in grads]
+        yield weight, positions, at_home(_backends.norms(grads, p), params)
 
 
 def _batches(
-    params: Sequence[Tensor], weights: Weights
-) -> dict[tuple[float, torch.device, torch.dtype, torch.layout], list[Tensor]]:
-    dtensor = dtensor_types()
-    batches = defaultdict(list)
-    for param, weight in zip(params, weights or itertools.repeat(1.0), strict=False):
-        grad = param.grad
-        if grad is None or not weight:
-            continue
-        if isinstance(grad, dtensor):
-            grad = local_shard(grad)
-        if grad.numel():
-            batches[weight, grad.device, grad.dtype, grad.layout].append(grad)
-    return batches
+    params: Sequence[Tensor], weights: Sequence[float] | None
+) -> list[tuple[float, Sequence[int], list[Tensor]]]:
+    # With thousands of small tensors these loops are the whole cost, so they stay out of Python if they can.
+    grads = attributes(params, "grad")
+    types = set(map(type, grads))
+    if (dtensor := dtensor_types()) and not types <= {Tensor, type(None)}:
+        grads = [local_shard(grad) if isinstance(grad, dtensor) else grad for grad in grads]
+    positions: Sequence[int] = range(len(grads))
+    if type(None) in types or (weights and 0 in weights):
+        positions = [i for i in positions if grads[i] is not None and (not weights or weights[i])]
+        grads, weights = [grads[i] for i in positions], weights and [weights[i] for i in positions]
+    if not grads:
+        return []
+    weights, kinds = weights or [1.0] * len(grads), list(map(_CPU_KIND if grads[0].is_cpu else _KIND, grads))
+    if kinds.count(kinds[0]) == weights.count(weights[0]) == len(grads):
+        return [(weights[0], positions, grads)]
+    alike = defaultdict(list)
+    for index, key in enumerate(zip(weights, map(_KIND, grads), strict=True)):
+        alike[key].append(index)
+    return [
+        (key[0], [positions[i] for i in batch], [grads[i] for i in batch]) for key, batch in alike.items()
+    ]
 
 
-def _zero(params: Sequence[Tensor]) -> Tensor:
-    return torch.zeros((), dtype=torch.float64, device=home_device(params))
+def _zeros(params: Sequence[Tensor], tally: Tally) -> Tensor:
+    return torch.zeros(tally.size, dtype=torch.float64, device=home_device(params))

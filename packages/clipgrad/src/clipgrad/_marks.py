@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import Literal
 
 import torch.distributed as dist
 from torch import Tensor
@@ -12,11 +13,14 @@ from ._groups import checked_group
 
 _ATTRIBUTE = "_clipgrad_marks"
 
+Dim = int | Literal["whole"] | None
+
 
 @dataclass(frozen=True)
 class Marks:
     sharded: tuple[dist.ProcessGroup, ...] = ()
     replicated: tuple[dist.ProcessGroup, ...] = ()
+    dims: tuple[Dim, ...] = ()  # one for each of `sharded`
 
     def __reduce__(self) -> tuple[type[Marks], tuple[()]]:
         # A process group cannot be pickled, and must not stop a model from being saved.
@@ -27,7 +31,7 @@ def marks_of(param: Tensor) -> Marks | None:
     return getattr(param, _ATTRIBUTE, None)
 
 
-def mark_sharded(parameters: Parameters, *groups: dist.ProcessGroup) -> None:
+def mark_sharded(parameters: Parameters, *groups: dist.ProcessGroup, dim: Dim = None) -> None:
     """Declare that each rank of `groups` holds a different part, so that all the parts count.
 
     This is for splits that no DTensor describes: experts, or Megatron-style tensor parallelism. Mark on
@@ -36,8 +40,11 @@ def mark_sharded(parameters: Parameters, *groups: dist.ProcessGroup) -> None:
     Args:
         parameters: A module, a tensor or an iterable of tensors.
         groups: Process groups that include this rank. They add to those of earlier calls.
+        dim: Only `AGC` needs it: the dimension that is cut, or "whole" if each rank's tensor is complete.
     """
-    _mark(unique_tensors(parameters), groups, sharded=True)
+    if not (dim is None or dim == "whole" or isinstance(dim, int)):
+        raise ValueError(f'dim must be an integer, "whole" or None, not {dim!r}')
+    _mark(unique_tensors(parameters), groups, sharded=True, dim=dim)
 
 
 def mark_replicated(parameters: Parameters, *groups: dist.ProcessGroup) -> None:
@@ -53,13 +60,19 @@ def mark_replicated(parameters: Parameters, *groups: dist.ProcessGroup) -> None:
     _mark(unique_tensors(parameters), groups, sharded=False)
 
 
-def _mark(params: list[Tensor], groups: tuple[dist.ProcessGroup, ...], *, sharded: bool) -> None:
+def _mark(
+    params: list[Tensor], groups: tuple[dist.ProcessGroup, ...], *, sharded: bool, dim: Dim = None
+) -> None:
     if not groups:
         raise TypeError("marking parameters needs at least one process group")
     for group in groups:
         checked_group(group, "each group")
     for param in params:
         old = marks_of(param) or Marks()
-        split = tuple(group for group in old.sharded if group not in groups)
+        split = {group: cut for group, cut in zip(old.sharded, old.dims, strict=True) if group not in groups}
         same = tuple(group for group in old.replicated if group not in groups)
-        setattr(param, _ATTRIBUTE, Marks(split + groups, same) if sharded else Marks(split, same + groups))
+        if sharded:
+            split |= dict.fromkeys(groups, dim)
+        setattr(
+            param, _ATTRIBUTE, Marks(tuple(split), same if sharded else same + groups, tuple(split.values()))
+        )

@@ -7,26 +7,35 @@ flag for each parameter on a mesh rides along with the norm of the other gradien
 from __future__ import annotations
 
 import functools
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from . import _torch_backend as backend
-from ._groups import all_reduce_
+from ._groups import all_reduce_, message_device
 from ._layout import Plan
 
 
-def partial_flags(plan: Plan, device: torch.device) -> Tensor:
+class PartialSum(NamedTuple):
+    param: Tensor
+    whole: Tensor  # the gradient: flat, in float64, and the same on every rank
+    stages: int  # pipeline stages that hold a copy
+
+
+def partial_flags(plan: Plan) -> Tensor:
+    device = message_device(group for _, group in plan.groups)
     flags = torch.zeros(len(plan.on_mesh), dtype=torch.float64, device=device)
-    for index, (_, share) in enumerate(plan.on_mesh):
+    for index, (_, share) in enumerate(plan.on_mesh if plan.may_be_partial else ()):
         if share.partial:
             flags[index].fill_(1)
     return flags
 
 
-def partial_norms(plan: Plan, flags: Tensor, p: float) -> list[Tensor]:
-    """The weighted norm of each gradient that is Partial on any rank, given the reduced flags."""
+def partial_sums(plan: Plan, flags: Tensor) -> list[PartialSum]:
+    """Each gradient that is Partial on any rank, given the reduced flags."""
+    if not plan.may_be_partial:
+        return []
     # Reading the flags waits for the device, so only a rank that cannot know them does.
     if any(param.grad is None and param.requires_grad for param, _ in plan.on_mesh):
         partial = [entry for entry, flag in zip(plan.on_mesh, flags.tolist(), strict=True) if flag]
@@ -45,8 +54,22 @@ def partial_norms(plan: Plan, flags: Tensor, p: float) -> list[Tensor]:
             _place(param.grad, whole)
             whole.mul_(share.pieces / plan.terms)
     all_reduce_(message, plan.groups, dist.ReduceOp.SUM)
-    norms = backend.norms(wholes, p)
-    return [norm * share.stages ** (-1 / p) for norm, (_, share) in zip(norms, partial, strict=True)]
+    return [
+        PartialSum(param, whole, share.stages) for whole, (param, share) in zip(wholes, partial, strict=True)
+    ]
+
+
+def settle_(sums: list[PartialSum]) -> None:
+    """Replace Partial gradients, whose terms cannot be clipped, by sums placed as the parameters are."""
+    for each in sums:
+        from torch.distributed.tensor import DTensor, distribute_tensor
+
+        param: Any = each.param
+        whole = each.whole.view(param.shape)
+        whole = (whole if param.is_complex() else whole.real).to(param.device, param.dtype, copy=True)
+        if isinstance(param, DTensor):
+            whole = distribute_tensor(whole, param.device_mesh, param.placements, src_data_rank=None)
+        param.grad = whole
 
 
 def _place(grad: Tensor, whole: Tensor) -> None:

@@ -11,15 +11,15 @@ import torch.distributed as dist
 from torch import Tensor
 
 from ._groups import NamedGroups, all_reduce_
-from ._local import Weights, local_max, local_pth_sum
-from ._torch_backend import p_norm
+from ._local import ALL_IN_ONE, Tally, local_max, local_pth_sum
+from ._powers import p_norm
 
 
 def reduce_powers(
     params: Sequence[Tensor],
     norm_type: float,
     reduce_groups: NamedGroups,
-    weights: Weights = None,
+    tally: Tally = ALL_IN_ONE,
     riders: Tensor | None = None,
 ) -> Tensor:
     """The sum of `|g| ** p`, or the largest `|g|`, across each group in turn, followed by `riders`.
@@ -28,9 +28,9 @@ def reduce_powers(
     with the number of ranks, so this is the route to take whenever the powers fit in float64.
     """
     if norm_type < math.inf and params:
-        message = with_riders(local_pth_sum(params, norm_type, weights), riders)
+        message = with_riders(local_pth_sum(params, norm_type, tally), riders)
     else:
-        message = with_riders(local_max(params, weights), riders)
+        message = with_riders(local_max(params, tally), riders)
     if not reduce_groups:
         return message
     if norm_type < math.inf:
@@ -51,5 +51,4 @@ def reduce_norms(norms: Tensor, p: float, groups: Sequence[tuple[str, dist.Proce
 
 
 def with_riders(value: Tensor, riders: Tensor | None) -> Tensor:
-    value = value.reshape(1)
     return value if riders is None else torch.cat([value.to(riders.device), riders])

@@ -12,7 +12,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from . import _groups, _local, _reduce
-from ._arguments import checked_max_norm, checked_norm_type, unique_tensors
+from ._arguments import checked_limit, checked_norm_type, unique_tensors
 from ._core import measure_and_clip
 from ._internals import dtensor_types
 from ._layout import ParamSet, make_plan
@@ -104,7 +104,7 @@ def _clip(
     error_if_nonfinite: bool,
     pp_group: dist.ProcessGroup | None,
 ) -> Tensor:
-    limit, p = checked_max_norm(max_norm) or math.inf, checked_norm_type(norm_type)
+    limit, p = checked_limit(max_norm) or math.inf, checked_norm_type(norm_type)
     return measure_and_clip(make_plan(param_sets, pp_group), p, limit, error_if_nonfinite)
 
 

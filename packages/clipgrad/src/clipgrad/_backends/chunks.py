@@ -1,0 +1,38 @@
+"""A list of dense tensors as a table of chunks, so that one kernel call can share out all of them."""
+
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+from torch import Tensor
+
+CHUNK = 1 << 16  # elements
+
+# A factor below this is applied in two steps, as float32 could not hold it.
+SMALLEST_FACTOR = 2.0**-100
+
+
+class Chunks(NamedTuple):
+    addresses: NDArray[np.int64]
+    sizes: NDArray[np.int64]
+    bounds: NDArray[np.int64]  # tensor i has the chunks from bounds[i] to bounds[i + 1]: at least one
+
+
+def locate(tensors: list[Tensor]) -> NDArray[np.int64]:
+    """The address of each tensor, and below it the size."""
+    places = np.array([list(map(Tensor.data_ptr, tensors)), list(map(Tensor.numel, tensors))], np.int64)
+    if not places[0].all() and places[1, places[0] == 0].any():
+        raise ValueError("a gradient's storage has been freed")
+    return places
+
+
+def cut(places: NDArray[np.int64], itemsize: int) -> Chunks:
+    addresses, sizes = places
+    if sizes.max() <= CHUNK:
+        return Chunks(addresses, sizes, np.arange(len(sizes) + 1))
+    counts = np.maximum(-(-sizes // CHUNK), 1)
+    bounds = np.concatenate([[0], counts.cumsum()])
+    starts = (np.arange(bounds[-1]) - bounds[:-1].repeat(counts)) * CHUNK
+    return Chunks(
+        addresses.repeat(counts) + starts * itemsize, np.minimum(sizes.repeat(counts) - starts, CHUNK), bounds
+    )

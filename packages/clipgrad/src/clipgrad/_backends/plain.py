@@ -1,0 +1,117 @@
+"""The back end in plain PyTorch, for any device, dtype, order and strides."""
+
+import itertools
+from collections import defaultdict
+from collections.abc import Iterator
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from .._internals import foreach_mul_, foreach_norm
+from .._powers import SAFE_SUMS, p_norm, powers_fit
+
+# Elements copied at a time: to stay in cache on a CPU, and to bound memory elsewhere.
+_CPU_CHUNK = 3 << 18
+_DEVICE_CHUNK = 1 << 24
+
+
+def norms(grads: list[Tensor], p: float) -> Tensor:
+    first = grads[0]
+    is_narrow = first.is_floating_point() and first.itemsize <= 4
+    if is_narrow and not first.is_cpu and p in (1, 2):
+        return torch.stack(foreach_norm(grads, p, dtype=torch.float64))
+    if not (is_narrow and first.is_cpu and p == 2) or torch.compiler.is_compiling():
+        return _exact_norms(grads, p)
+    squares = _quick_squares(grads)
+    results = torch.from_numpy(np.sqrt(squares))
+    if unsafe := np.flatnonzero((squares <= SAFE_SUMS[0]) | (squares >= SAFE_SUMS[1])).tolist():
+        results[unsafe] = _exact_norms([grads[i] for i in unsafe], p)
+    return results
+
+
+def scale_(grads: list[Tensor], factor: Tensor) -> None:
+    dtype = grads[0].dtype
+    if factor.is_cpu:
+        if 0 < factor < torch.finfo(torch.float32).tiny:  # the product is formed in float32
+            factor = factor.sqrt()
+            foreach_mul_(grads, factor)
+        foreach_mul_(grads, factor)  # as a Python number, it would be rounded to the gradients' dtype
+    elif dtype.itemsize >= 4:
+        foreach_mul_(grads, factor.to(dtype))
+    else:
+        factor = factor.float()
+        for grad in grads:
+            grad.mul_(factor.expand(grad.shape))  # here a 0-d factor would be rounded to 16 bits
+
+
+def _quick_squares(grads: list[Tensor]) -> NDArray[np.float64]:
+    """Sums of squares by way of float32 norms of short rows, which are right only within `SAFE_SUMS`."""
+    is_float32 = grads[0].dtype == torch.float32
+    row = 256 if is_float32 else 1024  # bounds the rounding error; 16-bit gradients allow for more
+    scratch = torch.empty(0, device="cpu", dtype=torch.float32)
+    pieces, bounds, length = [], [], 0
+    for grad in grads:
+        bounds.append(length)
+        if (size := grad.numel()) <= row:
+            pieces.append(
+                grad if size and grad.ndim == 1 else grad.flatten() if size else scratch.new_zeros(1)
+            )
+            length += size or 1
+            continue
+        in_place = is_float32 and grad.is_contiguous()
+        for chunk in (grad,) if in_place else _chunks(grad, _CPU_CHUNK):
+            dense = chunk if in_place else scratch.resize_(chunk.shape).copy_(chunk)
+            count, left_over = divmod(chunk.numel(), row)
+            pieces.append(torch.linalg.vector_norm(dense.as_strided((count, row), (row, 1)), dim=1))
+            if left_over:
+                tail = dense.as_strided((left_over,), (1,), dense.storage_offset() + count * row)
+                pieces.append(tail if in_place else tail.clone())
+            length += count + left_over
+    scratch.untyped_storage().resize_(0)
+    values = torch.cat(pieces).double().numpy()
+    with np.errstate(invalid="ignore"):
+        return np.add.reduceat(np.square(values, out=values), bounds)
+
+
+def _exact_norms(grads: list[Tensor], p: float) -> Tensor:
+    first = grads[0]
+    limit = _CPU_CHUNK // 3 if first.is_cpu else _DEVICE_CHUNK
+    size = min(limit, sum(map(Tensor.numel, grads)))
+    scratch = first.new_empty(size, dtype=torch.promote_types(first.dtype, torch.float64))
+    positions = defaultdict(list)
+    for position, grad in enumerate(grads):
+        positions[grad.shape].append(position)
+
+    # Small tensors of one shape are stacked, and large ones cut up, so that each step does a chunk's work.
+    results = []
+    for shape, alike in positions.items():
+        if not shape.numel():
+            results.append(first.new_zeros(len(alike), dtype=torch.float64))
+        elif count := limit // shape.numel():
+            for start in range(0, len(alike), count):
+                block = torch.stack([grads[position] for position in alike[start : start + count]])
+                results.append(_row_norms(block, p, scratch))
+        else:
+            for position in alike:
+                parts = [_row_norms(chunk[None], p, scratch) for chunk in _chunks(grads[position], limit)]
+                results.append(p_norm(torch.stack(parts), p))
+    order = torch.tensor(list(itertools.chain(*positions.values()))).argsort()
+    return torch.cat(results)[order.to(first.device, non_blocking=True)]
+
+
+def _row_norms(block: Tensor, p: float, scratch: Tensor) -> Tensor:
+    """The norm of each `block[i]`."""
+    rows = scratch[: block.numel()].view(block.shape).copy_(block).view(len(block), -1)
+    return torch.linalg.vector_norm(rows, p, dim=1) if powers_fit(p, block.dtype) else p_norm(rows.abs().T, p)
+
+
+def _chunks(tensor: Tensor, limit: int) -> Iterator[Tensor]:
+    """Views of at most `limit` elements. Flattening a strided tensor would copy all of it."""
+    if tensor.numel() <= limit:
+        yield tensor
+        return
+    dim = max((dim for dim in range(tensor.ndim) if tensor.size(dim) > 1), key=tensor.stride)
+    for part in tensor.split(max(1, limit * tensor.size(dim) // tensor.numel()), dim):
+        yield from _chunks(part, limit)

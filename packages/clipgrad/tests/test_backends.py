@@ -1,0 +1,156 @@
+"""The passes over memory: chunk edges, alignment, the worst values, threads and GPU builds."""
+
+import math
+import os
+import random
+import subprocess
+import sys
+
+import pytest
+import torch
+from reference import assert_norm, bits, true_norm, with_grad
+
+import clipgrad
+from clipgrad import _backends
+from clipgrad._backends.chunks import CHUNK
+
+NARROW = [torch.float32, torch.bfloat16, torch.float16]
+SIZES = [0, 1, 7, 255, 256, 257, 1025, 4096, CHUNK - 1, CHUNK, CHUNK + 1, 2 * CHUNK + 8, 0]
+
+
+def allowed(dtype):
+    return 1e-6 if dtype == torch.float32 else 1e-4
+
+
+@pytest.mark.parametrize("dtype", NARROW)
+@pytest.mark.parametrize("p", [2, 1, math.inf])
+def test_neighbours_in_one_buffer_stay_apart(device, dtype, p):
+    """As in DDP's buckets, so most start at an odd address. The gaps are NaN, and must stay so."""
+    buffer = torch.full((sum(SIZES) + len(SIZES),), math.nan, dtype=dtype, device=device)
+    grads = [piece[:-1].normal_() for piece in buffer.split([size + 1 for size in SIZES])]
+    grads.insert(3, torch.randn(40, 30, dtype=dtype, device=device)[:, ::2])  # one that no kernel takes
+    expected = [true_norm([grad.cpu()], p) for grad in grads]
+    assert _backends.norms(grads, p).tolist() == pytest.approx(expected, rel=1e-6)
+
+    scaled = [(grad.float() * 0.3).to(dtype) for grad in grads]
+    _backends.scale_(grads, torch.tensor(0.3, dtype=torch.float64, device=device))
+    torch.testing.assert_close(grads, scaled, rtol=0, atol=0)
+    assert buffer.isnan().sum() == len(SIZES)
+
+
+@pytest.mark.parametrize("dtype", NARROW)
+@pytest.mark.parametrize("p", [2, 1])
+def test_values_that_round_the_same_way_every_time(device, dtype, p):
+    rng = random.Random(0)
+    grads = [torch.full((8192,), rng.uniform(1, 2), dtype=dtype) for _ in range(30)]
+    for small in (2**-12, 0.999 * 2**-12, 2**-24):  # each addition after the first is lost in float32
+        grads.append(torch.full((8192,), small, dtype=dtype))
+        grads[-1].view(-1, 256)[:, :8] = 1
+    norms = _backends.norms([grad.to(device) for grad in grads], p).tolist()
+    assert norms == pytest.approx([true_norm([grad], p) for grad in grads], rel=allowed(dtype))
+
+
+@pytest.mark.parametrize("dtype", NARROW[:2])
+@pytest.mark.parametrize("exponent", [-37, -30, -23, -19, -11, 0, 17, 19, 35])
+def test_every_range_within_a_long_tensor(device, dtype, exponent):
+    grad = torch.cat([torch.zeros(3000), torch.randn(5000) * 10.0**exponent]).to(dtype)
+    assert_norm(clipgrad.grad_norm(with_grad(grad.to(device))), true_norm([grad]))
+
+
+def test_scaling_tells_autograd(device):
+    param = with_grad(torch.ones(3, device=device))
+    loss = (torch.ones(3, device=device, requires_grad=True) * param.grad).sum()
+    clipgrad.clip_grad_norm_(param, 0.1)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
+
+
+def test_a_factor_of_one_writes_nothing(device):
+    signalling_nan = torch.tensor([0x7F800001], dtype=torch.int32, device=device).view(torch.float32)
+    before = bits(signalling_nan)
+    clipgrad.clip_grad_norm_(with_grad(signalling_nan), 1.0)
+    assert bits(signalling_nan) == before
+
+
+def test_a_freed_gradient_is_refused():
+    pytest.importorskip("numba")
+    param = with_grad(torch.ones(100))
+    param.grad.untyped_storage().resize_(0)
+    with pytest.raises(ValueError, match="freed"):
+        clipgrad.grad_norm(param)
+
+
+def test_the_norm_does_not_depend_on_the_number_of_threads():
+    grads, before, results = [torch.randn(size * 3) for size in SIZES], torch.get_num_threads(), []
+    for threads in (1, 2, 5, before):
+        torch.set_num_threads(threads)
+        results.append(_backends.norms(grads, 2).tolist())
+    assert results[1:] == results[:-1]
+
+
+def test_without_numba_or_a_writable_cache(tmp_path):
+    script = """
+import sys, torch, clipgrad
+sys.modules.update(dict.fromkeys(sys.argv[1:]))
+param = torch.zeros(2, requires_grad=True)
+param.grad = torch.tensor([3.0, 4.0])
+assert clipgrad.clip_grad_norm_(param, 2.5) == 5 and param.grad.tolist() == [1.5, 2]
+"""
+    (tmp_path / "file").touch()
+    nowhere = {
+        "NUMBA_CACHE_DIR": f"{tmp_path}/file/cache",
+        "NUMBA_CACHE_LOCATOR_CLASSES": "UserProvidedCacheLocator",
+    }
+    subprocess.run([sys.executable, "-c", script, "numba"], check=True)
+    subprocess.run([sys.executable, "-c", script], env=os.environ | nowhere, check=True)
+
+
+def test_compiled_code_clips_too():
+    params = [with_grad(torch.full((4,), 3.0)), with_grad(torch.full((4,), 4.0))]
+    assert_norm(torch.compile(lambda: clipgrad.clip_grad_norm_(params, 5.0), backend="eager")(), 10)
+    assert params[0].grad.tolist() == [1.5] * 4
+
+
+BUILD = """
+import re, triton, triton.language as tl
+from triton.backends.compiler import GPUTarget
+from triton.compiler import ASTSource
+from clipgrad._backends import gpu
+
+def build(kernel, pointers, **constants):
+    signature = dict(zip(kernel.arg_names, [*pointers, *["constexpr"] * len(constants)]))
+    source = ASTSource(kernel, signature, constants)
+    return triton.compile(source, GPUTarget("cuda", 90, 32), {"num_warps": gpu._WARPS}).asm["ptx"]
+
+for dtype in tl.float32, tl.bfloat16, tl.float16:
+    pointers = ["*i64", "*i64", "*fp64"]
+    assert re.search(r"st\\.global\\S*\\.v4", build(gpu._scale_chunks, pointers, dtype=dtype))
+    for order in 0, 1, 2:
+        ptx = build(gpu._measure_chunks, pointers, dtype=dtype, order=order)
+        assert re.search(r"ld\\.global\\S*\\.v4", ptx)
+        build(gpu._gather_chunks, ["*fp64", "*i64", "*fp64"], order=order)
+"""
+
+
+def test_the_kernels_compile_for_an_h100_with_wide_accesses():
+    pytest.importorskip("triton")
+    environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
+    subprocess.run([sys.executable, "-c", BUILD], env=environment, check=True)
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")
+def test_no_synchronisation_and_graph_replay():
+    params = [with_grad(torch.ones(size, device="cuda")) for size in SIZES]
+    clipgrad.clip_grad_norm_(params, 1.0)
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        params[1].grad = params[1].grad.clone()  # a new address needs a new table
+        clipgrad.clip_grad_norm_(params, 1.0)
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        norm = clipgrad.clip_grad_norm_(params, 1.0)
+    expected = true_norm([param.grad.normal_().cpu() for param in params])
+    graph.replay()
+    assert_norm(norm, expected)
+    assert true_norm([param.grad.cpu() for param in params]) == pytest.approx(1)
