@@ -119,8 +119,8 @@ def op_race(op, size, dtype, race):
     return race(ours, plain, [tensor[None] for tensor in inputs] if op == "mul_add" else inputs)
 
 
-def angle_race(dtype):
-    x = torch.randn(2048, 2048, dtype=dtype)
+def angle_race(dtype, side):
+    x = torch.randn(side, side, dtype=dtype)
     moved = x.nbytes + fusedops.angle(x).nbytes
     return Race(
         partial(fusedops.angle, x), {"eager": partial(torch.angle, x)}, moved, copy_of(x.real.contiguous())
@@ -179,7 +179,8 @@ def cases():
     if torch.backends.cpu.get_cpu_capability() != "AVX2":  # there, one bfloat16 run takes minutes
         yield "linear_cross_entropy bf16 both", partial(head_race, torch.bfloat16)
     for name, dtype in (DTYPES | {"complex64": torch.complex64}).items():
-        yield f"angle 2048x2048 {name} forward", partial(angle_race, dtype)
+        for side in 2048, 4096:
+            yield f"angle {side}x{side} {name} forward", partial(angle_race, dtype, side)
     passes = {"forward": forward_race, "both": training_race}
     for size, dtype, name, op in itertools.product(SIZES, DTYPES, passes, OPS):
         yield f"{op} {size} {dtype} {name}", partial(op_race, op, size, dtype, passes[name])

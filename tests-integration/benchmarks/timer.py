@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 import torch
 
 SAMPLE_SECONDS = 0.004
-MIN_ROUNDS, MAX_ROUNDS = 7, 41
+MIN_ROUNDS, MAX_ROUNDS = 5, 41
 
 
 @dataclass
@@ -40,7 +40,7 @@ def _sample(call, repeats, setup):
 
 def medians(calls, seconds, setup=None):
     """Seconds for one call of each, after about `seconds` of turns."""
-    for call in [*calls.values()] * 2:
+    for call in calls.values():
         _sample(call, 1, setup)
     repeats = {
         name: 1 if setup else max(round(SAMPLE_SECONDS / _sample(call, 1, setup)), 1)

@@ -23,8 +23,16 @@ def device(request):
         yield request.param
 
 
+@pytest.fixture
+def _poisoned():
+    """Fills each new tensor with NaN, so that whatever a kernel fails to write shows."""
+    torch.use_deterministic_algorithms(True, warn_only=True)
+    yield
+    torch.use_deterministic_algorithms(False)
+
+
 @pytest.fixture(params=["numba", "triton", "torch"])
-def backend(request):
+def backend(request, _poisoned):
     """Each back end. Triton runs on CUDA where there is one, and otherwise in its interpreter."""
     if request.param == "triton":
         pytest.importorskip("triton")

@@ -25,6 +25,7 @@ def test_more_than_two_billion_elements(device):
 
 
 def test_rows_that_lie_far_apart(backend):
-    x = torch.empty(3, 1 << 30, dtype=torch.bfloat16)[:, :100]  # only these pages are ever touched
+    storage = torch.UntypedStorage(6 << 30, device=torch.get_default_device())  # hardly any of it is touched
+    x = torch.empty(0, dtype=torch.bfloat16).set_(storage, 0, (3, 100), (1 << 30, 1))
     x.copy_(torch.randn(3, 100))
     check_accuracy(Case("rms_norm", ""), {"x": x.requires_grad_()})

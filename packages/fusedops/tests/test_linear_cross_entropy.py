@@ -1,3 +1,5 @@
+import itertools
+
 import pytest
 import torch
 from cases import LOSS_OPTIONS, Case, check_accuracy, dtypes, in_float64, leaves, with_gradients
@@ -7,6 +9,7 @@ import fusedops
 from fusedops._ops import linear_cross_entropy as module
 
 OPERANDS = "x:BSD weight:VD target:BS bias:V"
+PRODUCTS = "aten::mm", "aten::addmm_", "mkldnn::_linear_pointwise"
 
 
 @pytest.fixture
@@ -52,7 +55,7 @@ def test_ignored_rows_are_not_read(device):
     with profile(record_shapes=True) as recording:
         loss = fusedops.linear_cross_entropy(x.requires_grad_(), weight, target)
         loss.backward()
-    products = [e.input_shapes for e in recording.events() if e.name in ("aten::mm", "aten::addmm_")]
+    products = [e.input_shapes for e in recording.events() if e.name in PRODUCTS]
     assert len(products) == 3
     assert all(6 not in shape for shapes in products for shape in shapes)
     assert all(tensor.isfinite().all() for tensor in (loss, x.grad, weight.grad))
@@ -82,8 +85,9 @@ def test_it_never_holds_all_the_logits():
     x, weight = torch.randn(2048, 16, requires_grad=True), torch.randn(16384, 16, requires_grad=True)
     with profile(profile_memory=True) as recording:
         fusedops.linear_cross_entropy(x, weight, torch.randint(16384, (2048,))).backward()
-    allocated = sum(max(event.self_cpu_memory_usage, 0) for event in recording.events())
-    assert allocated < 2048 * 16384 * 4 / 8
+    events = sorted(recording.profiler.kineto_results.events(), key=lambda event: event.start_ns())
+    peak = max(itertools.accumulate(event.nbytes() for event in events if event.name() == "[memory]"))
+    assert peak < 2048 * 16384 * 4 / 8
 
 
 def test_inference_mode(device):

@@ -13,7 +13,14 @@ from torch import Tensor
 from ._kernel import Kernel
 from ._rows import FLOATS, Arguments, Rows
 from ._sharded import Sharding, is_dtensor
-from ._torch_private import any_requires_grad, below_autograd, is_direct, is_transformed, parse_schema
+from ._torch_private import (
+    any_requires_grad,
+    bare_apply,
+    below_autograd,
+    is_direct,
+    is_transformed,
+    parse_schema,
+)
 from ._trace import Formula
 
 LIBRARY = torch.library.Library("fusedops", "DEF")
@@ -31,7 +38,7 @@ class Op:
             returns each operand's gradient, before sums over broadcast dimensions. Gradients after
             the first may be None.
         constant: Outputs that have no gradient.
-        verify: Looks at the arguments and outputs after each run, to refuse bad values.
+        verify: Looks at the outputs and the arguments after each run, to refuse bad values.
     """
 
     def __init__(
@@ -42,7 +49,7 @@ class Op:
         backward: Formula,
         *,
         constant: Sequence[str] = (),
-        verify: Callable[[Arguments, list[Tensor]], None] | None = None,
+        verify: Callable[..., None] | None = None,
     ) -> None:
         parsed = parse_schema(schema)
         name, arguments = parsed.name, parsed.arguments
@@ -72,11 +79,12 @@ class Op:
         extra = [f"Tensor{'?' if tensor in grads[1:] else ''} {tensor}" for tensor in (*grads, *kept)]
         backward_schema = f"{name}_backward({', '.join([*extra, *declared])}, bool[] needs) -> Tensor[]"
 
-        self._function: Any = type(
+        function = type(
             name.title().replace("_", ""),
             (torch.autograd.Function,),
             {"forward": staticmethod(self._record), "backward": staticmethod(self._differentiate)},
         )
+        self._apply = bare_apply(function)
         self.call = _register(
             schema,
             run=lambda *args: self._run(self._fill(args)),
@@ -122,9 +130,7 @@ class Op:
     def _run(self, args: tuple[Any, ...]) -> Any:
         outputs = self.forward(args)
         if self._verify:
-            self._verify(
-                Arguments(self.forward.name, dict(zip(self.forward.names, args, strict=True))), outputs
-            )
+            self._verify(outputs, *args)
         return _unwrap(outputs)
 
     def _autograd(self, keys: Any, *args: Any) -> Any:
@@ -132,7 +138,7 @@ class Op:
         if is_transformed():
             return _unwrap(self.forward.composite(args))
         if torch.is_grad_enabled() and any_requires_grad(*args):
-            return self._function.apply(*args, keys)
+            return self._apply(*args, keys)
         return self._run(args) if is_direct(keys) else below_autograd(self.call, keys, args)
 
     def _autograd_of_backward(self, keys: Any, *args: Any) -> list[Tensor]:

@@ -22,19 +22,16 @@ class Buffer(NamedTuple):
     shape: Shape
     strides: Shape
     dtype: torch.dtype
-    zeroed: bool = False
 
     def allocator(self) -> Callable[[Tensor], Tensor]:
-        shape, strides, dtype, zeroed = self
+        shape, strides, dtype = self
 
         def allocate(like: Tensor) -> Tensor:
             return like.new_empty_strided(shape, strides, dtype=dtype)
 
-        def prepare(like: Tensor) -> Tensor:
-            fresh = advise_huge_pages(allocate(like))
-            return fresh.zero_() if zeroed else fresh
-
-        return prepare if zeroed or math.prod(shape) * dtype.itemsize >= WORTHWHILE_BYTES else allocate
+        if math.prod(shape) * dtype.itemsize < WORTHWHILE_BYTES:
+            return allocate
+        return lambda like: advise_huge_pages(allocate(like))
 
 
 class Plan:
@@ -86,16 +83,16 @@ class Plan:
         grid = backend.tile(
             program, self._grid(strides, chunk_strides, program.is_elementwise and not summed)
         )
-        for name in accumulated:
-            buffers[name] = self._chunked(buffers[name], grid.chunks)
+        self._sums = []
+        for slot, (name, (shape, dtype)) in enumerate(rows.outputs.items()):
+            if name in summed:
+                result = Buffer(shape, rows.output_strides(shape, output_order), dtype)
+                chunks = grid.chunks if name in accumulated else 1
+                buffers[name], finish = self._finish_sums(name, buffers[name], chunks, result)
+                self._sums.append((slot, finish))
         self._outputs = [
             (lambda first: first) if name == rows.overwrites else buffer.allocator()
             for name, buffer in buffers.items()
-        ]
-        self._sums = [
-            (slot, shape, Buffer(shape, rows.output_strides(shape, output_order), dtype).allocator())
-            for slot, (name, (shape, dtype)) in enumerate(rows.outputs.items())
-            if name in summed
         ]
         self._launch = backend.launcher(args.op, program, grid, [args[name] for name in program.options])
 
@@ -111,8 +108,8 @@ class Plan:
             inputs[slot] = allocate(like).copy_(inputs[slot])
         outputs = [allocate(like) for allocate in self._outputs]
         self._launch(inputs + outputs)
-        for slot, shape, allocate in self._sums:
-            outputs[slot] = allocate(like).copy_(outputs[slot].sum_to_size(shape))
+        for slot, finish in self._sums:
+            outputs[slot] = finish(outputs[slot])
         return outputs
 
     def _part(self, name: str) -> str | None:
@@ -150,13 +147,20 @@ class Plan:
         shape[self._column] = self._rows.padded(name, self._rows.outputs[name][0], 1)[self._column]
         for dim in self._span_dims if accumulated else ():
             shape[dim] = 1
-        return Buffer(tuple(shape), dense_strides(shape, self._order), torch.float32, accumulated)
+        return Buffer(tuple(shape), dense_strides(shape, self._order), torch.float32)
 
-    def _chunked(self, sums: Buffer, chunks: int) -> Buffer:
-        """Give each chunk a row of its own, so that the order of additions never varies."""
+    def _finish_sums(
+        self, name: str, sums: Buffer, chunks: int, result: Buffer
+    ) -> tuple[Buffer, Callable[[Tensor], Tensor]]:
+        """The buffer that the kernel writes, and the function from there to the result."""
+        is_complete = chunks * math.prod(sums.shape) == math.prod(result.shape)
+        if is_complete and result.strides == self._dense(name, result.shape):
+            return result._replace(dtype=torch.float32), lambda partial: partial.to(dtype=result.dtype)
+        # Each chunk has a row of its own, so that the order of additions never varies.
         order = [*(dim + 1 for dim in self._order[:-1]), 0, self._column + 1]
-        shape = (chunks, *sums.shape)
-        return sums._replace(shape=shape, strides=dense_strides(shape, order))
+        shape, allocate = (chunks, *sums.shape), result.allocator()
+        chunked = Buffer(shape, dense_strides(shape, order), torch.float32)
+        return chunked, lambda partial: allocate(partial).copy_(partial.sum_to_size(result.shape))
 
     def _grid(self, strides: list[list[int]], chunk_strides: list[int], merge_columns: bool) -> Grid:
         sizes = [self._shape[dim] for dim in self._leading]

@@ -45,3 +45,18 @@ def is_batched(tensor: torch.Tensor) -> bool:
     """Whether this stands for many gradients, as under `is_grads_batched` or `torch.vmap`."""
     functorch = torch._C._functorch
     return functorch.is_legacy_batchedtensor(tensor) or functorch.is_batchedtensor(tensor)
+
+
+def bare_apply(function: Any) -> Any:
+    """`Function.apply` without its preparation for torch.func, which takes another path here."""
+    return super(torch.autograd.Function, function).apply
+
+
+def suits_onednn(weight: torch.Tensor) -> bool:
+    usable = torch.backends.mkldnn.is_available() and bool(torch.backends.mkldnn.enabled)
+    return usable and weight.is_cpu and weight.dtype == torch.float32 and weight.is_contiguous()
+
+
+def onednn_linear(x: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
+    """`x @ weight.T`. With few rows, the public function's MKL is a third slower on AMD processors."""
+    return torch.ops.mkldnn._linear_pointwise(x.contiguous(), weight, None, "none", [], "")

@@ -107,6 +107,13 @@ def _walk_tasks(begin: int, end: int, table: Any) -> None:
         group = chunk // chunks
         row = group * span + (chunk - group * chunks) * chunk_rows
         last = row + chunk_rows if row + chunk_rows < (group + 1) * span else (group + 1) * span
+        for tensor in range(tensors):
+            # A chunk's partial sums start at zero.
+            first, size = start * 4, chunk_strides[tensor]
+            if size:
+                _zero(
+                    pointers[tensor] + chunk * size + first, (stop * 4 if stop * 4 < size else size) - first
+                )
         while row < last:
             for tensor in range(tensors):
                 addresses[tensor] = pointers[tensor] + chunk * chunk_strides[tensor]
@@ -128,6 +135,14 @@ def _advance(typing: Any, words: Any, count: Any) -> Any:
     return _WORDS(_WORDS, types.int64), lambda context, builder, signature, args: builder.gep(
         args[0], args[1:]
     )
+
+
+@intrinsic
+def _zero(typing: Any, address: Any, size: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        cgutils.memset(builder, builder.inttoptr(args[0], cgutils.voidptr_t), args[1], 0)
+
+    return types.void(types.int64, types.int64), generate
 
 
 @intrinsic

@@ -194,7 +194,8 @@ class TritonSource:
         pointers = f"{name}_base + chunk * {stride} + {offsets}"
         total = self.flat(store.address, f"tl.sum({block}, 0, keep_dims=True)", 1)
         if self.blocks.looped:
-            total += f" + tl.load({pointers}, {exists})"
+            is_begun = "(tl.full([1, 1], top, tl.int64) > first)"
+            total += f" + tl.load({pointers}, {exists} & {is_begun}, other=0.0)"
         self.line(f"tl.store({pointers}, {total}, {exists})")
 
     # Arithmetic

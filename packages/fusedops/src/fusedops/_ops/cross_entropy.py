@@ -83,13 +83,12 @@ def check_options(args: Arguments) -> None:
         raise args.error(f"z_loss is {args['z_loss']}, but must be finite and not negative")
 
 
-def check_targets(args: Arguments, classes: int) -> None:
-    target = args["target"]
-    wrong = target[((target < 0) | (target >= classes)) & (target != args["ignore_index"])]
+def check_targets(op: str, target: Tensor, ignore_index: int, classes: int) -> None:
+    wrong = target[((target < 0) | (target >= classes)) & (target != ignore_index)]
     if len(wrong):
-        raise args.error(
-            f"target holds {wrong[0].item()}, which is neither one of the {classes} classes"
-            f" nor ignore_index ({args['ignore_index']})"
+        raise ArgumentError(
+            f"fusedops.{op}: target holds {wrong[0].item()}, which is neither one of the {classes} classes"
+            f" nor ignore_index ({ignore_index})"
         )
 
 
@@ -136,10 +135,10 @@ def _backward(
     return {"logits": Loss(peak=peak, total=total, **args).gradient(grad_loss, grad_total)}
 
 
-def _verify(args: Arguments, outputs: list[Tensor]) -> None:
+def _verify(outputs: list[Tensor], logits: Tensor, target: Tensor, ignore_index: int, *_: Any) -> None:
     # The kernel marks a target out of range with NaN, which is cheaper to look for.
     if not is_capturing(outputs[0]) and math.isnan(outputs[0].sum().item()):
-        check_targets(args, args["logits"].shape[-1])
+        check_targets("cross_entropy", target, ignore_index, logits.shape[-1])
 
 
 _CROSS_ENTROPY = Op(

@@ -16,7 +16,7 @@ from .._memory import advise_huge_pages
 from .._op import LIBRARY, TAGS
 from .._rows import Arguments, Rows
 from .._sharded import Sharding, is_dtensor
-from .._torch_private import is_batched, is_transformed
+from .._torch_private import is_batched, is_transformed, onednn_linear, suits_onednn
 from .cross_entropy import (
     INTEGERS,
     Loss,
@@ -115,7 +115,7 @@ def _sweep(args: Arguments, needs: Sequence[bool], grad_loss: Tensor | None = No
     if is_capturing(x):
         rows = torch.arange(len(target), device=x.device)
     else:
-        check_targets(args, classes)
+        check_targets(_NAME, target, args["ignore_index"], classes)
         rows = counted.nonzero().flatten()
     divisor = counted.sum() if args["reduction"] == "mean" else 1
     losses = loss.view(-1) if args["reduction"] == "none" else loss.new_zeros(len(target))
@@ -124,10 +124,15 @@ def _sweep(args: Arguments, needs: Sequence[bool], grad_loss: Tensor | None = No
     # A chunk of logits takes about a quarter of the memory of the weight's gradient.
     most = max(width // narrow.itemsize, _MIN_CHUNK_ROWS, _MIN_CHUNK_BYTES // (classes * narrow.itemsize))
     chunks = rows.tensor_split(math.ceil(len(rows) / most)) if len(rows) else ()
-    scratch = advise_huge_pages(weight.new_empty(len(chunks[0]) if chunks else 0, classes))
+    on_onednn = width > 0 and suits_onednn(weight)
+    scratch = advise_huge_pages(weight.new_empty(len(chunks[0]) if chunks and not on_onednn else 0, classes))
     for chunk in chunks:
         inputs = x[chunk].to(narrow)
-        logits = torch.mm(inputs, weight.T, out=scratch[: len(chunk)])
+        logits = (
+            onednn_linear(inputs, weight)
+            if on_onednn
+            else torch.mm(inputs, weight.T, out=scratch[: len(chunk)])
+        )
         grads = row_grads.expand(len(target))[chunk] if any(needs) else None
         losses[chunk], *results = _CHUNK((logits, bias, target[chunk], grads, *(args[o] for o in _OPTIONS)))
         if needs[1]:
@@ -136,6 +141,7 @@ def _sweep(args: Arguments, needs: Sequence[bool], grad_loss: Tensor | None = No
             grad_x.view(x.shape)[chunk] = torch.mm(results[0], weight, out=inputs)
         if needs[2]:
             grad_bias += results[1]
+        del logits, results  # before the next chunk is allocated
     return [loss if args["reduction"] == "none" else losses.sum() / divisor, grad_x, grad_weight, grad_bias]
 
 
