@@ -3,6 +3,9 @@ from pathlib import Path
 
 import pytorch_lightning as pl
 import torch
+from lightning_fabric import Fabric
+
+import clipgrad
 
 
 def test_the_example_trains_as_lightnings_own_clipping_does():
@@ -18,3 +21,13 @@ def test_the_example_trains_as_lightnings_own_clipping_does():
     (ours, metrics), (theirs, _) = results
     assert metrics["grad_norm"] > 1
     torch.testing.assert_close(ours.state_dict(), theirs.state_dict())
+
+
+def test_a_wrapped_fused_optimizer_is_clipped():
+    model = torch.nn.Linear(4, 1, bias=False)
+    before = model.weight.clone()
+    optimizer = torch.optim.SGD(model.parameters(), lr=1, fused=True)
+    wrapped, optimizer = Fabric("cpu", devices=1).setup(model, optimizer)
+    (wrapped(torch.ones(4)).sum() * 100).backward()
+    clipgrad.Clipper(wrapped, 0.5).step(optimizer)
+    torch.testing.assert_close((model.weight - before).norm(), torch.tensor(0.5))

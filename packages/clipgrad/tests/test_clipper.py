@@ -115,6 +115,15 @@ def test_a_fused_optimizer_skips_by_itself_where_the_host_must_not_wait():
     torch.testing.assert_close([param, optimizer.state[param]], before, rtol=0, atol=0)
 
 
+def test_fused_sgd_never_skips_on_the_device_while_a_parameter_lacks_momentum():
+    old, new = with_grad(torch.ones(3)), with_grad(torch.ones(3))
+    (optimizer := SGD([old], momentum=0.9, fused=True)).step()
+    assert not _optimizers._starts_momentum(optimizer)
+    optimizer.add_param_group({"params": [new]})
+    assert _optimizers._starts_momentum(optimizer)
+    assert not _optimizers._starts_momentum(SGD([new], fused=True))
+
+
 def clipped_norms(policy, norms):
     param = with_grad(torch.ones(1, dtype=torch.float64))
     clipper, results = Clipper(nn.ParameterList([param]), policy), []
@@ -149,6 +158,13 @@ def test_zclip_against_its_equations():
     assert clipped_norms(ZClip(alpha=0.9, warmup=5), norms) == pytest.approx(expected, rel=1e-4)
     capped = clipped_norms(ZClip(alpha=0.9, warmup=5, max_norm=1.1), norms)
     assert capped == pytest.approx(np.minimum(expected, 1.1), rel=1e-4)
+
+
+def test_zclip_follows_a_lasting_rise():
+    norms = np.random.default_rng(0).normal(1, 0.05, 400) * np.repeat([1, 2], [100, 300])
+    clipped = np.array(clipped_norms(ZClip(), norms)) < norms
+    assert clipped[100:150].all()
+    assert clipped[150:].mean() < 0.05
 
 
 @pytest.mark.parametrize("name", ["auto", "z"])
@@ -235,7 +251,7 @@ def test_resuming_is_exact(name):
     ("policy", "state", "kept"),
     [
         (AutoClip(0, 2), {"norms": [2.0, 0.0], "count": 1}, 2),
-        (ZClip(2, warmup=2), {"mean": 2.0, "variance": 1.0, "count": 2}, 2.5),
+        (ZClip(2, warmup=2), {"mean": 2.0, "variance": 1.0, "count": 2, "streak": 0}, 2.5),
     ],
 )
 def test_states_of_format_one_load(policy, state, kept):
@@ -270,6 +286,11 @@ def test_parameters_added_later_are_clipped():
     assert (clipper.clip(), clipper.module_norms()) == (5, {"": 5})
 
 
+class Reversing(clipgrad.Policy):
+    def limit(self, norm):
+        return -1.0
+
+
 def test_mistakes_are_refused_before_anything_changes():
     model = network()
     optimizer, clipper, scaler = SGD(model.parameters()), Clipper(model, AutoClip()), GradScaler("cpu")
@@ -279,6 +300,8 @@ def test_mistakes_are_refused_before_anything_changes():
     mistakes = {
         "already unscaled": lambda: clipper.step(optimizer, scaler),
         "outside the model": lambda: clipper.step(SGD(network().parameters())),
+        "2.0.weight has a gradient": lambda: clipper.step(SGD(model[0].parameters())),
+        "limit of Reversing": Clipper(model, Reversing()).clip,
         "share a parameter": lambda: clipper.step([optimizer, optimizer]),
         "expected an optimizer": lambda: clipper.step(scaler),
         "before the first call": clipper.module_norms,

@@ -8,22 +8,20 @@ from torch import Tensor, nn
 Parameters = nn.Module | Tensor | Iterable[Tensor]
 
 
-def unique_tensors(parameters: Parameters) -> list[Tensor]:
+def unique_tensors(parameters: Parameters, name: str = "parameters") -> list[Tensor]:
     """List each tensor once, in the order given. Warnings point at the caller's caller."""
     if isinstance(parameters, nn.Module):
         return list(parameters.parameters())
     if isinstance(parameters, Tensor):
         return [parameters]
     if not isinstance(parameters, Iterable):
-        raise TypeError(
-            f"parameters must be a module, a tensor or an iterable, not {type(parameters).__name__}"
-        )
+        raise TypeError(f"{name} must be a module, a tensor or an iterable, not {type(parameters).__name__}")
     tensors = list(parameters)
     if len(set(map(id, tensors))) < len(tensors):
         tensors = list({id(tensor): tensor for tensor in tensors}.values())
     for kind in set(map(type, tensors)):
         if not issubclass(kind, Tensor):
-            raise TypeError(f"parameters must hold only tensors, but holds a {kind.__name__}")
+            raise TypeError(f"{name} must hold only tensors, but holds a {kind.__name__}")
     if not tensors and isinstance(parameters, Iterator):
         warnings.warn(
             "parameters is an empty or spent iterator; pass the module or a list instead", stacklevel=3
@@ -41,7 +39,7 @@ def warn_if_gradients(tensors: list[Tensor]) -> None:
         )
 
 
-def checked_limit(limit: float, name: str = "max_norm") -> float:
+def checked_limit(limit: Tensor | float, name: str = "max_norm") -> float:
     if limit is None or not float(limit) >= 0:
         raise ValueError(f"{name} must be zero or more, not {limit}")
     return float(limit)

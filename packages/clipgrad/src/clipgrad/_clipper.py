@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.amp import GradScaler
 from torch.optim import Optimizer
 
-from ._arguments import checked_norm_type, unique_tensors
+from ._arguments import checked_limit, checked_norm_type, unique_tensors
 from ._core import clip_factor, measure
 from ._layout import ParamSet, make_plan
 from ._local import scale_gradients_
@@ -88,7 +88,7 @@ class Clipper:
         """
         optimizers = list(optimizer) if isinstance(optimizer, Sequence) else [optimizer]
         named = list(self.model.named_parameters())
-        owned = parameters_of(optimizers, {id(param) for _, param in named})
+        owned = parameters_of(optimizers, named)
         scaler = scaler if scaler is not None and scaler.is_enabled() else None
         verdict = self._judge(
             named, loss_scale(scaler, optimizers, [p for _, p in named]) if scaler else None
@@ -171,5 +171,8 @@ class Clipper:
             name: t.to(exact.device, non_blocking=exact.is_cuda) for name, t in policy.state.items()
         }
         # The policy sees the rounded norm, so that one which returns it clips nothing.
-        factor = clip_factor(exact, norm, policy.limit(norm.double()))
+        limit = policy.limit(norm.double())
+        if getattr(limit, "is_cpu", True):
+            checked_limit(limit, f"the limit of {type(policy).__name__}")
+        factor = clip_factor(exact, norm, limit)
         return _Verdict(norm, finite, factor if scale is None else torch.where(finite, factor * unscale, 1.0))

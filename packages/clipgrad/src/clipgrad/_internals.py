@@ -54,8 +54,13 @@ def has_fsdp1(params: list[Tensor]) -> bool:
 
 
 def takes_grad_scale(optimizer: object) -> bool:
-    """The flag by which GradScaler knows an optimizer that reads `grad_scale` and `found_inf`."""
-    return getattr(optimizer, "_step_supports_amp_scaling", False)
+    """The flag by which GradScaler knows an optimizer that reads `grad_scale` and `found_inf`.
+
+    A trainer's wrapper passes the flag on but not those two, so only PyTorch's own `step` is trusted.
+    """
+    step = getattr(type(optimizer), "step", None)
+    is_pytorchs = getattr(step, "__module__", "").startswith("torch.optim.")
+    return is_pytorchs and vars(optimizer).get("_step_supports_amp_scaling", False)
 
 
 def scaler_stage(scaler: GradScaler, optimizer: object) -> str:

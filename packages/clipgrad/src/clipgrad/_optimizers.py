@@ -14,8 +14,9 @@ from ._internals import record_scaler_step, scaler_stage, takes_grad_scale
 from ._local import home_device
 
 
-def parameters_of(optimizers: Sequence[Optimizer], known: set[int]) -> list[set[int]]:
-    """The ids of each optimizer's parameters, all of which must be `known` if they have gradients."""
+def parameters_of(optimizers: Sequence[Optimizer], named: Sequence[tuple[str, Tensor]]) -> list[set[int]]:
+    """The ids of each optimizer's parameters, once it is clear that they step just what gets clipped."""
+    known = {id(param) for _, param in named}
     owned = []
     for optimizer in optimizers:
         if not hasattr(optimizer, "param_groups"):
@@ -27,8 +28,15 @@ def parameters_of(optimizers: Sequence[Optimizer], known: set[int]) -> list[set[
                 f"{type(optimizer).__name__} has parameters outside the model, which would go unclipped; "
                 "give the Clipper a module that holds them all, such as a ModuleList"
             )
-    if sum(map(len, owned)) != len(set().union(*owned)):
+    stepped = set().union(*owned)
+    if sum(map(len, owned)) != len(stepped):
         raise ValueError("two of the optimizers share a parameter")
+    for name, param in named:
+        if id(param) not in stepped and param.grad is not None:
+            raise ValueError(
+                f"{name} has a gradient, which counts in the norm, but no optimizer steps it; pass all the "
+                "optimizers in one list, freeze it, or give the Clipper only the part that is trained"
+            )
     return owned
 
 
@@ -37,9 +45,14 @@ def can_fold(optimizer: Optimizer) -> bool:
     return takes_grad_scale(optimizer) and all(group.get("fused") for group in optimizer.param_groups)
 
 
+def _starts_momentum(optimizer: Optimizer) -> bool:
+    """Fused SGD would keep uninitialised momentum from a parameter's first step, if it skipped that."""
+    params = (param for group in optimizer.param_groups if group.get("momentum") for param in group["params"])
+    return any(param.grad is not None and not optimizer.state.get(param) for param in params)
+
+
 def step_all(optimizers: Sequence[Any], folds: Sequence[bool], factor: Tensor, finite: Tensor) -> None:
-    # Fused SGD would keep uninitialised momentum from a first step that it skipped, so that one is checked.
-    on_device = not finite.is_cpu and all(folds) and all(optimizer.state for optimizer in optimizers)
+    on_device = not finite.is_cpu and all(folds) and not any(map(_starts_momentum, optimizers))
     if not on_device and not finite:
         return
     for optimizer, fold in zip(optimizers, folds, strict=True):
@@ -60,7 +73,9 @@ def loss_scale(scaler: GradScaler, optimizers: Sequence[Optimizer], params: Sequ
                 f"the scaler has already {stage.lower()} this optimizer. Clipper.step replaces "
                 "scaler.unscale_ and scaler.step, and must be followed by scaler.update"
             )
-    return scaler.scale(torch.ones((), device=home_device(params)))
+    scale = scaler.scale(torch.ones((), device=home_device(params)))  # also starts a scaler not yet used
+    # To the host, as under offloading, that copies without waiting for the value.
+    return torch.tensor(scaler.get_scale()) if scale.is_cpu else scale
 
 
 def tell_scaler(scaler: GradScaler, optimizers: Sequence[Optimizer], finite: Tensor) -> None:

@@ -80,10 +80,16 @@ class ZClip(Policy):
         alpha: The weight of the past in each update.
         warmup: Steps that only gather statistics.
         max_norm: A limit that holds at every step besides, the warm-up included.
+        patience: So many spikes in a row are a lasting change, and start a new warm-up.
     """
 
     def __init__(
-        self, threshold: float = 2.5, alpha: float = 0.97, warmup: int = 25, max_norm: float = math.inf
+        self,
+        threshold: float = 2.5,
+        alpha: float = 0.97,
+        warmup: int = 25,
+        max_norm: float = math.inf,
+        patience: int = 50,
     ) -> None:
         if not 0 < threshold < math.inf:
             raise ValueError(f"threshold must be above zero and finite, not {threshold}")
@@ -91,15 +97,17 @@ class ZClip(Policy):
             raise ValueError(f"alpha must be between 0 and 1, not {alpha}")
         if not warmup >= 2:
             raise ValueError(f"warmup must be at least 2 steps, to give a variance, not {warmup}")
+        if not patience >= 1:
+            raise ValueError(f"patience must be at least 1 step, not {patience}")
         zero = torch.zeros((), dtype=torch.float64)
-        super().__init__(mean=zero, variance=zero, count=torch.tensor(0))
-        self.threshold, self.alpha, self.warmup = threshold, alpha, warmup
+        super().__init__(mean=zero, variance=zero, count=torch.tensor(0), streak=torch.tensor(0))
+        self.threshold, self.alpha, self.warmup, self.patience = threshold, alpha, warmup, patience
         self.max_norm = checked_limit(max_norm)
 
     def limit(self, norm: Tensor) -> Tensor:
         mean, variance, count = (self.state[name] for name in ("mean", "variance", "count"))
         is_warm = count >= self.warmup
-        std = variance.sqrt() + 1e-6 * mean  # or a run of equal norms would fix the limit for ever
+        std = variance.sqrt() + 1e-6 * mean  # equal norms have no spread
         z = (norm - mean) / std
         is_spike = is_warm & (z > self.threshold)
         kept = torch.where(is_spike, mean + self.threshold**2 / z * std, norm)
@@ -108,7 +116,11 @@ class ZClip(Policy):
         rate = torch.where(is_warm, 1 - self.alpha, 1 / (count + 1).double())
         new_mean = torch.lerp(mean, kept, rate)
         spread = (kept - new_mean) * (kept - torch.where(is_warm, new_mean, mean))
-        self._remember(norm, mean=new_mean, variance=torch.lerp(variance, spread, rate), count=count + 1)
+        # Cut norms shrink the variance, so the statistics alone would never catch up with a lasting rise.
+        streak = torch.where(is_spike, self.state["streak"] + 1, 0)
+        count = torch.where(streak >= self.patience, 0, count + 1)
+        variance = torch.lerp(variance, spread, rate)
+        self._remember(norm, mean=new_mean, variance=variance, count=count, streak=streak)
         return torch.where(is_spike, kept, math.inf).clamp(max=self.max_norm)
 
 
@@ -128,4 +140,4 @@ class AGC(Policy):
             raise ValueError(f"clipping must be above zero and eps zero or more, not {clipping} and {eps}")
         super().__init__()
         self.clipping, self.eps = clipping, eps
-        self.exclude = exclude if isinstance(exclude, torch.nn.Module) else unique_tensors(exclude)
+        self.exclude = exclude if isinstance(exclude, torch.nn.Module) else unique_tensors(exclude, "exclude")
