@@ -23,7 +23,7 @@ mesh_and_placements = operator.attrgetter("_spec.mesh", "_spec.placements")
 
 
 def attributes(tensors: Sequence[Tensor], name: str) -> list[Any]:
-    """An attribute of each tensor, without asking subclasses first, which triples the cost."""
+    """An attribute of each tensor, without the cost of asking subclasses first."""
     with torch._C.DisableTorchFunctionSubclass():
         return list(map(operator.attrgetter(name), tensors))
 

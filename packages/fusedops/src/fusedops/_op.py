@@ -24,7 +24,6 @@ from ._torch_private import (
 from ._trace import Formula
 
 LIBRARY = torch.library.Library("fusedops", "DEF")
-TAGS = (torch.Tag.pt2_compliant_tag, torch.Tag.needs_exact_strides)
 
 
 class Op:
@@ -214,11 +213,17 @@ def _stand_in(tensor: Tensor) -> Tensor:
     return tensor.new_empty_strided(tensor.shape, (0,) * tensor.dim())
 
 
-def _register(schema: str, *, run: Any, fake: Any, composite: Any, autograd: Any) -> Any:
-    name = LIBRARY.define(schema, tags=TAGS)
+def define(schema: str, *, run: Any, fake: Any) -> Any:
+    """Make an op that runs on every device and can be traced. Its autograd is up to the caller."""
+    name = LIBRARY.define(schema, tags=(torch.Tag.pt2_compliant_tag, torch.Tag.needs_exact_strides))
     LIBRARY.impl(name, run, "CompositeExplicitAutograd")
-    LIBRARY.impl(name, autograd, "Autograd", with_keyset=True)
-    for vmap in "FuncTorchBatched", "Batched":  # torch.func's, and autograd's for batched gradients
-        LIBRARY.impl(name, composite, vmap)
     torch.library.register_fake(f"fusedops::{name}", fake, lib=LIBRARY)
     return getattr(torch.ops.fusedops, name).default
+
+
+def _register(schema: str, *, run: Any, fake: Any, composite: Any, autograd: Any) -> Any:
+    op = define(schema, run=run, fake=fake)
+    LIBRARY.impl(op, autograd, "Autograd", with_keyset=True)
+    for vmap in "FuncTorchBatched", "Batched":  # torch.func's, and autograd's for batched gradients
+        LIBRARY.impl(op, composite, vmap)
+    return op

@@ -40,19 +40,25 @@ class Program(NamedTuple):
     stores: tuple[Store, ...]
 
     @property
+    def loads(self) -> list[Address]:
+        return [step.attr for step in self.steps if step.op == "load"]
+
+    @property
+    def addresses(self) -> list[Address]:
+        return [*self.loads, *(store.address for store in self.stores)]
+
+    @property
     def inputs(self) -> list[str]:
-        return list(dict.fromkeys(step.attr.name for step in self.steps if step.op == "load"))
+        return list(dict.fromkeys(address.name for address in self.loads))
 
     @property
     def tensors(self) -> list[str]:
         """Names in the order that a kernel takes them: inputs, then outputs."""
-        return self.inputs + list(dict.fromkeys(store.address.name for store in self.stores))
+        return list(dict.fromkeys(address.name for address in self.addresses))
 
     @property
     def dtypes(self) -> list[str]:
-        loads = [step.attr for step in self.steps if step.op == "load"]
-        addresses = [*loads, *(store.address for store in self.stores)]
-        return list({address.name: address.dtype for address in addresses}.values())
+        return list({address.name: address.dtype for address in self.addresses}.values())
 
     @property
     def options(self) -> list[str]:

@@ -69,6 +69,11 @@ class Rows:
         return dense_strides(shape, range(len(shape)))
 
 
+def compute_dtype(*tensors: Tensor | None) -> torch.dtype:
+    is_double = any(tensor is not None and tensor.dtype == torch.float64 for tensor in tensors)
+    return torch.float64 if is_double else torch.float32
+
+
 def same_shape(a: Sequence[int], b: Sequence[int]) -> bool:
     # Lengths first: comparing symbolic sizes of unrelated dimensions would add guards.
     return len(a) == len(b) and tuple(a) == tuple(b)

@@ -58,5 +58,5 @@ def suits_onednn(weight: torch.Tensor) -> bool:
 
 
 def onednn_linear(x: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
-    """`x @ weight.T`. With few rows, the public function's MKL is a third slower on AMD processors."""
+    """`x @ weight.T`. With few rows, the public function's MKL can be much slower on AMD processors."""
     return torch.ops.mkldnn._linear_pointwise(x.contiguous(), weight, None, "none", [], "")

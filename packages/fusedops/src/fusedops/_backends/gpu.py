@@ -58,8 +58,7 @@ def _blocks(program: Program, grid: Grid) -> Blocks:
         columns = {domain: min(width, limit) for domain, width in columns.items()}
 
     # Triton uses 16-byte accesses only where it can prove that offsets and bounds allow them.
-    vectors = {store.address.name for store in program.stores if store.address.part}
-    vectors |= {step.attr.name for step in program.steps if step.op == "load" and step.attr.part}
+    vectors = {address.name for address in program.addresses if address.part}
     strides = [
         s for name, each in zip(program.tensors, grid.strides, strict=True) if name in vectors for s in each
     ]

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from .._expression import Address
 from .._program import Program, Step
-from .._rows import Rows
+from .._rows import Rows, compute_dtype
 from .._trace import OUTPUT
 
 _FUNCTIONS: dict[str, Callable[..., Any]] = {
@@ -24,7 +24,7 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
 
 def run(program: Program, args: Mapping[str, Any], rows: Rows) -> list[Tensor]:
     tensors = [arg for arg in args.values() if isinstance(arg, Tensor)]
-    dtype = torch.float64 if any(t.dtype == torch.float64 for t in tensors) else torch.float32
+    dtype = compute_dtype(*tensors)
     device = tensors[0].device
     shape = rows.padded("", rows.shape, 1)
     width, half = shape[-1], rows.half

@@ -29,8 +29,7 @@ class RowLoop(Vectors):
     """Emits the loop over `count` rows, each from column `start` to `stop`."""
 
     def __init__(self, builder: Any, lanes: int, program: Program, *args: Any) -> None:
-        loads = [step.attr for step in program.steps if step.op == "load"]
-        any_nan = any(load.dtype not in ("bfloat16", "int64", "int32") for load in loads)
+        any_nan = any(load.dtype not in ("bfloat16", "int64", "int32") for load in program.loads)
         super().__init__(builder, lanes, any_nan=any_nan)
         self.program = program
         self.addresses, self.strides, self.options, self.count, start, self.width, self.half = args
@@ -40,7 +39,7 @@ class RowLoop(Vectors):
             "rest": (I64(0), builder.sub(self.width, builder.shl(self.half, I64(1)))),
         }
         # In these domains a vector holds its even columns and then its odd ones, which suits bfloat16.
-        parts = [(PARTS[a.part], a.dtype) for a in (*loads, *(s.address for s in program.stores)) if a.part]
+        parts = [(PARTS[a.part], a.dtype) for a in program.addresses if a.part]
         self.unzipped = {part.domain for part, dtype in parts if dtype == "bfloat16"}
         self.unzipped -= {part.domain for part, _ in parts if part.paired}
 

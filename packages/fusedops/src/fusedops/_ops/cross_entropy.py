@@ -10,7 +10,7 @@ from torch import Tensor
 
 from .._expression import WIDTH, Value, exp, log, tanh, where
 from .._op import Op
-from .._rows import ArgumentError, Arguments, Rows
+from .._rows import ArgumentError, Arguments, Rows, compute_dtype
 from .._sharded import replicated
 
 Reduction = Literal["mean", "sum", "none"]
@@ -97,12 +97,6 @@ def is_capturing(tensor: Tensor) -> bool:
     return tensor.is_cuda and torch.cuda.is_current_stream_capturing()
 
 
-def loss_dtype(*tensors: Tensor | None) -> torch.dtype:
-    return (
-        torch.float64 if any(t is not None and t.dtype == torch.float64 for t in tensors) else torch.float32
-    )
-
-
 def check_reduction(op: str, reduction: str) -> None:
     if reduction not in ("mean", "sum", "none"):
         raise ArgumentError(f"fusedops.{op}: reduction is {reduction!r}, but must be one of mean, sum, none")
@@ -120,7 +114,7 @@ def _describe(args: Arguments) -> Rows:
         raise args.error("logits has no classes in its last dimension")
     args.check_shape("target", logits.shape[:-1], INTEGERS)
     check_options(args)
-    outputs = dict.fromkeys(("loss", "peak", "total"), (logits.shape[:-1], loss_dtype(logits)))
+    outputs = dict.fromkeys(("loss", "peak", "total"), (logits.shape[:-1], compute_dtype(logits)))
     return Rows(logits.shape, outputs, per_row=("target", *outputs))
 
 

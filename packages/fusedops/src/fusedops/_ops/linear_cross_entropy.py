@@ -13,8 +13,8 @@ from torch import Tensor
 from .._expression import Value
 from .._kernel import Kernel
 from .._memory import advise_huge_pages
-from .._op import LIBRARY, TAGS
-from .._rows import Arguments, Rows
+from .._op import LIBRARY, define
+from .._rows import Arguments, Rows, compute_dtype, dense_strides
 from .._sharded import Sharding, is_dtensor
 from .._torch_private import is_batched, is_transformed, onednn_linear, suits_onednn
 from .cross_entropy import (
@@ -26,7 +26,6 @@ from .cross_entropy import (
     check_targets,
     cross_entropy,
     is_capturing,
-    loss_dtype,
     reduced,
 )
 
@@ -39,23 +38,25 @@ _MIN_CHUNK_ROWS, _MIN_CHUNK_BYTES = 128, 8 << 20
 
 def _describe_chunk(args: Arguments) -> Rows:
     logits, bias = args["logits"], args["bias"]
-    outputs = {"loss": (logits.shape[:1], loss_dtype(logits, bias))}
+    outputs = {"loss": (logits.shape[:1], compute_dtype(logits, bias))}
     if args["grad_loss"] is not None:
         outputs["grad_logits"] = logits.shape, logits.dtype
-        if bias is not None:
+        if args["needs_bias"]:
             outputs["grad_bias"] = bias.shape, bias.dtype
     return Rows(logits.shape, outputs, per_row=("target", "grad_loss", "loss"), overwrites="grad_logits")
 
 
 def _chunk(
-    logits: Value, bias: Value | None, grad_loss: Value | None, **args: Any
+    logits: Value, bias: Value | None, grad_loss: Value | None, needs_bias: bool, **args: Any
 ) -> dict[str, Value | None]:
     loss = Loss(logits + bias if bias else logits, **args)
     grad = loss.gradient(grad_loss) if grad_loss else None
     return {"loss": loss.loss, "grad_logits": grad, "grad_bias": grad}
 
 
-_CHUNK = Kernel(_NAME, ("logits", "bias", "target", "grad_loss"), _OPTIONS, _describe_chunk, _chunk)
+_CHUNK = Kernel(
+    _NAME, ("logits", "bias", "target", "grad_loss"), (*_OPTIONS, "needs_bias"), _describe_chunk, _chunk
+)
 
 
 def _checked(values: Sequence[Any], needs: Sequence[bool], **more: Tensor) -> Arguments:
@@ -83,7 +84,7 @@ def _loss_shape(args: Arguments) -> Sequence[int]:
 
 def _dtypes(args: Arguments) -> tuple[torch.dtype, torch.dtype]:
     """The dtypes of the matrix products and of sums."""
-    wide = loss_dtype(*(args[name] for name in _OPERANDS))
+    wide = compute_dtype(*(args[name] for name in _OPERANDS))
     return wide if wide == torch.float64 else torch.promote_types(args["x"].dtype, args["weight"].dtype), wide
 
 
@@ -126,6 +127,7 @@ def _sweep(args: Arguments, needs: Sequence[bool], grad_loss: Tensor | None = No
     chunks = rows.tensor_split(math.ceil(len(rows) / most)) if len(rows) else ()
     on_onednn = width > 0 and suits_onednn(weight)
     scratch = advise_huge_pages(weight.new_empty(len(chunks[0]) if chunks and not on_onednn else 0, classes))
+    options = [*(args[name] for name in _OPTIONS), needs[2]]
     for chunk in chunks:
         inputs = x[chunk].to(narrow)
         logits = (
@@ -134,7 +136,7 @@ def _sweep(args: Arguments, needs: Sequence[bool], grad_loss: Tensor | None = No
             else torch.mm(inputs, weight.T, out=scratch[: len(chunk)])
         )
         grads = row_grads.expand(len(target))[chunk] if any(needs) else None
-        losses[chunk], *results = _CHUNK((logits, bias, target[chunk], grads, *(args[o] for o in _OPTIONS)))
+        losses[chunk], *results = _CHUNK((logits, bias, target[chunk], grads, *options))
         if needs[1]:
             _add_product_(grad_weight, results[0].T, inputs)
         if needs[0]:
@@ -206,12 +208,8 @@ def _differentiate(ctx: Any, grad_loss: Tensor | None, *_: None) -> tuple[Tensor
 
 
 def _register(schema: str, function: Any) -> Any:
-    name = LIBRARY.define(schema, tags=TAGS)
-    LIBRARY.impl(name, functools.partial(function, _sweep), "CompositeExplicitAutograd")
-    torch.library.register_fake(
-        f"fusedops::{name}", lambda *values: function(lambda *args: _buffers(*args[:2]), *values), lib=LIBRARY
-    )
-    return getattr(torch.ops.fusedops, name).default
+    fake = functools.partial(function, lambda args, needs, *_: _buffers(args, needs))
+    return define(schema, run=functools.partial(function, _sweep), fake=fake)
 
 
 _DECLARED = (
@@ -237,7 +235,7 @@ def _on_shards(
         *options,
     )
     if reduction == "none":
-        return sharding.whole(local, target.shape, torch.empty(target.shape, device="meta").stride())
+        return sharding.whole(local, target.shape, dense_strides(target.shape, range(target.dim())))
     return reduced(sharding.whole(local, (), ()), target, options[0], reduction)
 
 
