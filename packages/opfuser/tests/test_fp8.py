@@ -12,6 +12,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
 import opfuser as ops
+from opfuser._fp8 import scope
 
 E4M3, E5M2, F32 = torch.float8_e4m3fn, torch.float8_e5m2, torch.float32
 RECIPES = [ops.CurrentScaling(), ops.CurrentScaling(rowwise=True), ops.DelayedScaling(amax_history_len=3)]
@@ -172,6 +173,26 @@ def test_checkpointing_tells_a_call_in_fp8_from_one_without(reentrant):
         return x.grad
 
     x = torch.randn(16, 16, requires_grad=True)
+    assert_close(
+        gradient(lambda f, x: checkpoint(f, x, use_reentrant=reentrant)), gradient(lambda f, x: f(x))
+    )
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+@pytest.mark.parametrize(
+    "make", [block, lambda: ops.fuse(nn.Sequential(nn.Linear(16, 16), nn.SiLU()))], ids=["pipeline", "fuse"]
+)
+def test_a_checkpointed_call_from_before_any_fp8_is_repeated_without_it(make, reentrant, monkeypatch):
+    monkeypatch.setattr("opfuser._fuse.SMALL", 1000)
+
+    def gradient(wrap):
+        monkeypatch.setattr(scope, "_has_been_used", False)
+        torch.manual_seed(0)
+        model, x = make(), torch.randn(16, 16, requires_grad=True)
+        y = wrap(model, x)
+        ops.autocast()(wrap)(model, y).sum().backward()
+        return x.grad
+
     assert_close(
         gradient(lambda f, x: checkpoint(f, x, use_reentrant=reentrant)), gradient(lambda f, x: f(x))
     )

@@ -74,6 +74,18 @@ def test_running_node(reentrant):
     assert (seen[0], seen[1].number, seen[1].is_reentrant, ended) == (None, number, reentrant, [True])
 
 
+def test_in_function_forward():
+    seen = []
+    for mode in torch.no_grad, torch.inference_mode:
+        with mode():
+            seen.append(_private.in_function_forward())
+    x = torch.ones((), requires_grad=True)
+    checkpoint(
+        lambda x: x * (seen.append(_private.in_function_forward()) or 2), x, use_reentrant=True
+    ).backward()
+    assert seen == [False, False, True, False]
+
+
 def test_views():
     x = torch.ones(4)
     assert _private.base_of(x[1:]) is _private.base_of(x) is x

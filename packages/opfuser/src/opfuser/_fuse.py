@@ -17,7 +17,7 @@ from ._ops.borrowed import Borrowed, lent
 from ._ops.linear import halves_of
 from ._ops.norm import LayerNorm, RMSNorm
 from ._ops.simple import Dropout, Identity
-from ._private import has_saved_tensor_hooks, members, never_compiled
+from ._private import has_saved_tensor_hooks, in_function_forward, members, never_compiled
 from ._product import is_widened, product_dtype
 from ._registry import has_users_fusions
 from .fuser import DEFAULT_RECOMPUTE, Recompute, Runner, check_recompute
@@ -88,7 +88,9 @@ class FusedSequential(Sequential):
         # Checkpointing repeats a call outside its FP8 block, and that has to take the same path.
         if scope.state.is_on:
             self._has_met_fp8 = True
-        if self._has_met_fp8 or self.recompute == "tiled" or has_saved_tensor_hooks() or has_users_fusions():
+        if self._has_met_fp8 or has_saved_tensor_hooks() or in_function_forward():
+            return False
+        if self.recompute == "tiled" or has_users_fusions():
             return False
         if x.ndim == 0 or (x.is_cpu and is_widened(product_dtype(x))):
             return False

@@ -63,6 +63,11 @@ def has_saved_tensor_hooks() -> bool:
     return torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
 
 
+def in_function_forward() -> bool:
+    """As in a reentrant checkpoint's first run. Beside inference mode, only that turns forward mode off."""
+    return not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
+
+
 def base_of(tensor: Tensor) -> Tensor:
     """The tensor that `tensor` is a view of, or itself."""
     return tensor if tensor._base is None else tensor._base

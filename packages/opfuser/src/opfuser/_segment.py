@@ -46,7 +46,7 @@ class Segment:
 
     def quantizers(self, x: Tensor) -> dict[int, Quantizers]:
         """By the operation's position, and empty without FP8."""
-        if not scope.has_been_used:
+        if not scope.is_needed():
             return {}
         found = {position: scope.quantizers_for(op, x.device) for position, op in self._quantizing}
         return {position: quantizers for position, quantizers in found.items() if quantizers is not None}

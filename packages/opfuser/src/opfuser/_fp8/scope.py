@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor, nn
 
-from .._private import after_backward, running_node
+from .._private import after_backward, in_function_forward, running_node
 from .calls import CallLog
 from .history import Ledger, history_of, is_filled
 from .quantizer import QuantizedTensor, Quantizer, scale_for
@@ -33,7 +33,7 @@ class _State(threading.local):
 
 
 state = _State()
-has_been_used = False  # Until then, pipelines skip all of this.
+_has_been_used = False
 _logs: "weakref.WeakKeyDictionary[nn.Module, CallLog]" = weakref.WeakKeyDictionary()
 
 
@@ -49,10 +49,10 @@ def autocast(
         amax_reduction_group: A process group whose ranks share the maxima of `DelayedScaling`. They must all
             run the same operations.
     """
-    global has_been_used
+    global _has_been_used
     if not isinstance(enabled, bool) or not isinstance(recipe, Recipe | None):
         raise TypeError(f"autocast takes a bool and recipe=Recipe(), not {enabled!r} and {recipe!r}")
-    has_been_used = True
+    _has_been_used = True
     scope = Scope(recipe or CurrentScaling(), amax_reduction_group) if enabled else None
     outer = state.enter(scope)
     try:
@@ -145,6 +145,11 @@ def expect_gradients(quantizers: Quantizers) -> None:
     for quantizer in quantizers["backward"]:
         if isinstance(quantizer, _Delayed):
             quantizer.scope.expect_gradients()
+
+
+def is_needed() -> bool:
+    """Until FP8 is used, only a reentrant checkpoint's calls are noted, lest a later one pass for them."""
+    return _has_been_used or (in_function_forward() and running_node() is None)
 
 
 def quantizers_for(op: "BasicOperation", device: torch.device) -> Quantizers | None:
