@@ -1,6 +1,7 @@
 """Patched Transformers and Diffusers models, against the same model unpatched. The weights are random."""
 
 import copy
+import time
 from functools import partial
 from unittest import mock
 
@@ -30,7 +31,7 @@ def smollm2(dtype):
     return with_patched(transformers.LlamaForCausalLM(config).to(dtype))
 
 
-def training_step(dtype):
+def training_step(dtype, is_timed):
     (ours, plain), ids = smollm2(dtype), torch.randint(49152, (4, 512))
 
     def step(model):
@@ -40,8 +41,11 @@ def training_step(dtype):
 
         return run
 
-    torch.compiler.reset()
+    start = time.perf_counter()
     peaks = ", unpatched ".join(f"{peak_bytes(step(model)) / 1e9:.2f} GB" for model in (ours, plain))
+    if not is_timed:
+        return {"ms": 1e3 * (time.perf_counter() - start), "notes": {"peak": peaks}}
+    torch.compiler.reset()
     rivals = {"unpatched": step(plain), "compile": step(torch.compile(plain))}
     return Race(step(ours), rivals, rounds=3, notes={"peak": peaks})
 
@@ -128,5 +132,6 @@ def cases():
         yield f"flux {name} double", partial(flux, dtype, single=False)
         yield f"flux {name} single", partial(flux, dtype, single=True)
         yield f"decoding {name}", partial(decoding, dtype)
-        if dtype == torch.float32 or torch.backends.cpu.get_cpu_capability() != "AVX2":  # or it takes an hour
-            yield f"training {name}", partial(training_step, dtype)
+        # Without 16-bit matrix instructions a step takes minutes, nearly all of them in the products.
+        is_timed = dtype == torch.float32 or torch.backends.cpu.get_cpu_capability() != "AVX2"
+        yield f"training {name}", partial(training_step, dtype, is_timed)
