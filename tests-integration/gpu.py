@@ -22,7 +22,7 @@ import torch
 
 ROOT = Path(__file__).parents[1]
 PART_SECONDS = 470
-FUSEDOPS = "packages/fusedops/tests"
+FUSEDOPS, TQTENSOR = "packages/fusedops/tests", "packages/tqtensor/tests"
 ON_DEVICE = "triton or cuda"  # how those tests are named that take the device where there is one
 
 TESTS = {
@@ -31,7 +31,8 @@ TESTS = {
     "layouts": [f"{FUSEDOPS}/test_layouts.py", "-k", ON_DEVICE],
     "fusedops": [FUSEDOPS, "-k", f"({ON_DEVICE}) and not (test_accuracy or test_layouts)"],
     "clipgrad": ["packages/clipgrad/tests", "-k", ON_DEVICE],
-    "tqtensor": ["packages/tqtensor/tests", "-k", "cuda or pinning or nccl"],
+    # test_format.py imports safetensors.
+    "tqtensor": [TQTENSOR, f"--ignore={TQTENSOR}/test_format.py", "-k", "cuda or pinning or nccl"],
     "demo": ["tests-integration/test_demo.py", "-k", "the_loss_falls"],
     "sanitizer": ["tests-integration/test_device.py", "-k", "odd_sizes"],
 }
