@@ -145,6 +145,12 @@ def layer_race(name, shape, dtype, direction):
     return module_race(MODULES[name], next(operands("angle", shape, dtype)), direction)
 
 
+def patches_race(name, dtype, direction):
+    """As a patch embedding leaves its tokens: a convolution's output, transposed."""
+    x = torch.randn(4, 1152, 1024).to(DTYPES[dtype]).mT.requires_grad_()
+    return module_race(MODULES[name], x, direction)
+
+
 PIPELINES = {"one_row": (1, 600), "odd": (333, 151), "narrow": (50_000, 6), "short": (24, 1000)}
 
 
@@ -253,6 +259,9 @@ def cases():
     yield from each("varying", varying_race, OPS, directions)
     layers = ["odd", "one_row", "narrow", "transposed"]
     yield from each("layer", layer_race, MODULES, layers, ["bf16", "fp32"], directions)
+    yield from each(
+        "patches", patches_race, ["patch.RMSNorm", "patch.LayerNorm"], ["bf16", "fp32"], directions
+    )
     yield from each("pipeline", pipeline_race, PIPELINES, directions)
     yield from each("head", head_race, HEADS, directions)
     models = ["few", "tiny", "odd", "single", "transposed", "sliced"]

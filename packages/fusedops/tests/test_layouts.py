@@ -48,6 +48,16 @@ def test_random_shapes_strides_and_dtypes(seed, backend):
         torch.testing.assert_close(result.double(), exact[name], rtol=0, atol=max(2 * coarsest, 1e-4) * scale)
 
 
+@pytest.mark.parametrize("shape", [(256, 70), (2, 256, 70)])
+def test_columns_that_are_copied_in_blocks(shape):
+    x = torch.randn(shape)
+    apart = x.mT.contiguous().mT
+    assert len(copies(lambda: fusedops.rms_norm(apart))) == 3
+    assert torch.equal(fusedops.rms_norm(apart), fusedops.rms_norm(x))
+    # Here the walk is not along the last dimension.
+    assert torch.equal(fusedops.mul_add(x.mT, apart.mT, x.mT), fusedops.mul_add(x, x, x).mT)
+
+
 def copies(function):
     function()
     with profile(record_shapes=True) as recording:

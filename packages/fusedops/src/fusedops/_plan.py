@@ -99,8 +99,8 @@ class Plan:
                 raise ArgumentError(f"fusedops.{self._op}: the storage of {name} has been freed or shrunk")
             inputs.append(tensor)
         like = args[self._first]
-        for slot, allocate in self._copies:
-            inputs[slot] = allocate(like).copy_(inputs[slot])
+        for slot, copy in self._copies:
+            inputs[slot] = copy(inputs[slot])
         outputs = [allocate(like) for allocate in self._outputs]
         self._launch(inputs + outputs)
         for slot, finish in self._sums:
@@ -133,7 +133,7 @@ class Plan:
         walk = self._walk(name, shape, tensor.stride())
         if walk[-1] > 1:
             copy = Buffer(shape, self._dense(name, shape), tensor.dtype)
-            self._copies.append((slot, copy.allocator()))
+            self._copies.append((slot, _copier(tensor, copy, self._column - len(self._shape))))
             return self._walk(name, shape, copy.strides)
         return walk
 
@@ -173,6 +173,21 @@ class Plan:
 def _program(formula: Formula, signature: Signature, backend: Backend) -> Program:
     """Batches of changing length need a new plan at each step, but no new program."""
     return trace(formula, signature, backend.EXPANSIONS)
+
+
+def _copier(tensor: Tensor, buffer: Buffer, column: int) -> Callable[[Tensor], Tensor]:
+    """Columns that lie a multiple of 1 KB apart evict each other from a CPU's cache, so few go at a time."""
+    allocate, rows = buffer.allocator(), tensor.numel() // tensor.shape[column]
+    if not tensor.is_cpu or tensor.stride(column) * tensor.itemsize % 1024 or rows < 256:
+        return lambda source: allocate(source).copy_(source)
+
+    def copy(source: Tensor) -> Tensor:
+        target = allocate(source)
+        for to, part in zip(target.split(32, column), source.split(32, column), strict=True):
+            to.copy_(part)
+        return target
+
+    return copy
 
 
 def _extent(tensor: Tensor) -> int:
