@@ -56,7 +56,7 @@ def main():
     ticks = [0.1, 0.2, 0.5, 1, 2, 5, 10, 20, 50, 100]
     axes.set_xticks(ticks, [f"{tick:g}" for tick in ticks])
     axes.set_yticks(range(len(rows)), [f"{label} ({len(found)})" for label, found in rows.items()])
-    axes.set_xlabel("The best rival's time over ours. A dot is a case, and a bar the median.")
+    axes.set_xlabel("The best rival's time over ours. A dot is a case, orange a loss, and a bar the median.")
     axes.set_title(runs[0]["machine"], fontsize=9, loc="right")
     axes.grid(axis="x", alpha=0.25)
     axes.spines[["top", "right"]].set_visible(False)
