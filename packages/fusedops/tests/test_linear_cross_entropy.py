@@ -35,6 +35,23 @@ def test_chunks_of_one_row(device, monkeypatch, small_chunks):
     )
 
 
+@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="needs oneDNN")
+@pytest.mark.parametrize("ignored", [False, True])
+@pytest.mark.parametrize("shape", [(30, 16), (1, 16), (30, 1)], ids=str)
+@pytest.mark.parametrize("stride", [0, 1, 2])
+def test_every_product_on_onednn(shape, stride, ignored, monkeypatch, small_chunks):
+    monkeypatch.setattr(module, "onednn_beats_blas", lambda: True)
+    monkeypatch.setattr(module, "_MIN_ONEDNN_WORK", 0)
+    x = torch.randn(1000).as_strided(shape, (stride * shape[1], stride)).requires_grad_()
+    weight, target = torch.randn(2049, shape[1], requires_grad=True), torch.randint(2049, shape[:1])
+    target[1::3] = -100 if ignored else 0
+    with profile() as recording:
+        found = torch.autograd.grad(fusedops.linear_cross_entropy(x, weight, target), (x, weight))
+    assert {event.name for event in recording.events()} & set(PRODUCTS) == {"mkldnn::_linear_pointwise"}
+    exact = torch.nn.functional.cross_entropy(x.double() @ weight.double().T, target)
+    torch.testing.assert_close(found, torch.autograd.grad(exact, (x, weight)))
+
+
 def test_the_weights_gradient_does_not_drift_over_chunks(small_chunks):
     x, target = torch.ones(7 * 600, 4, dtype=torch.bfloat16), torch.zeros(7 * 600, dtype=torch.int64)
     weight = torch.zeros(2, 4, dtype=torch.bfloat16, requires_grad=True)

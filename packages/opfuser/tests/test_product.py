@@ -44,6 +44,28 @@ def test_route(autocast, transposed, scale, addend_shape, route, dtype, monkeypa
     torch.testing.assert_close(found, exact.to(dtype))
 
 
+LAYOUTS = {
+    "rows": lambda x: x,
+    "columns": lambda x: x.T.contiguous().T,
+    "stepped": lambda x: x.repeat_interleave(2, 1)[:, ::2],
+    "one row": lambda x: x[:1].expand_as(x),
+    "one column": lambda x: x[:, :1].expand_as(x),
+}
+
+
+@pytest.mark.parametrize("route", [route for route, dtype in ROUTES if dtype == torch.float32])
+@pytest.mark.parametrize("left_layout", LAYOUTS)
+@pytest.mark.parametrize("right_layout", LAYOUTS)
+def test_any_strides_and_a_last_block_of_one(route, left_layout, right_layout, monkeypatch):
+    monkeypatch.setattr(_product, "route", lambda left, right: route)
+    monkeypatch.setattr(_product, "BLOCK_TOKENS", 16)
+    left, right = LAYOUTS[left_layout](torch.randn(33, 17)), LAYOUTS[right_layout](torch.randn(17, 13))
+    exact = (left.double() @ right.double()).float()
+    with torch.no_grad():
+        torch.testing.assert_close(_product.multiply(left, right), exact)
+        torch.testing.assert_close(_product.add_product(torch.ones(33, 13), left, right), exact + 1)
+
+
 @pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="needs oneDNN")
 def test_onednn_serves_large_float32_products_where_it_is_faster(monkeypatch):
     left, right, small = torch.ones(512, 256), torch.ones(256, 256), torch.ones(8, 256)

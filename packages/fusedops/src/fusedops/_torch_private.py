@@ -100,9 +100,17 @@ def suits_onednn(weight: torch.Tensor) -> bool:
     return usable and weight.is_cpu and weight.dtype == torch.float32 and weight.is_contiguous()
 
 
-def onednn_linear(x: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
-    """`x @ weight.T`. With few rows, the public function's MKL can be much slower on AMD processors."""
-    return torch.ops.mkldnn._linear_pointwise(x.contiguous(), weight, None, "none", [], "")
+@functools.cache
+def onednn_beats_blas() -> bool:
+    """In every shape, on AMD's Zen 5 and later, where MKL leaves half of each 512-bit unit idle."""
+    cpu: dict[str, Any] = getattr(torch.cpu, "get_capabilities", dict)()
+    return "AMD" in cpu.get("cpu_name", "") and cpu.get("avx512_vp2intersect", False)
+
+
+def onednn_product(left: torch.Tensor, right: torch.Tensor) -> torch.Tensor:
+    """`left @ right`. With few rows, the public function's MKL can be much slower on any AMD processor."""
+    right = right if right.T.is_contiguous() else right.contiguous()
+    return torch.ops.mkldnn._linear_pointwise(left, right.T, None, "none", [], "")
 
 
 def has_hooks(module: torch.nn.Module, *, backward_only: bool = False) -> bool:

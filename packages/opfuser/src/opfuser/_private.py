@@ -92,9 +92,9 @@ def _onednn_supports(name: str) -> bool:
     return getattr(torch.ops.mkldnn, f"_is_mkldnn_{name}_supported")()
 
 
-def onednn_linear(x: Tensor, weight: Tensor) -> Tensor:
-    """`x @ weight.T` in float32 by oneDNN, where the public functions call MKL."""
-    return torch.ops.mkldnn._linear_pointwise(x.contiguous(), weight.contiguous(), None, "none", [], "")
+def onednn_product(left: Tensor, right: Tensor) -> Tensor:
+    """`left @ right` in float32 by oneDNN, where the public functions call MKL. `right` must have no gaps."""
+    return torch.ops.mkldnn._linear_pointwise(left, right.T, None, "none", [], "")
 
 
 def scaled_product(a: Tensor, b: Tensor, scale_a: Tensor, scale_b: Tensor, dtype: torch.dtype) -> Tensor:

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from ._memory import add_into, empty
 from ._modes import _is_graph_capturing, autocast_dtype, is_direct
-from ._private import onednn_linear, onednn_multiplies, reshaped
+from ._private import onednn_multiplies, onednn_product, reshaped
 
 BLOCK_TOKENS = 1024
 # Multiplications below which no other route repays its set-up.
@@ -84,6 +84,17 @@ def multiply(left: Tensor, right: Tensor, addend: Tensor | None = None, scale: f
     return out
 
 
+def add_product(owned: Tensor, left: Tensor, right: Tensor) -> Tensor:
+    """`owned + left @ right`, in the memory of `owned` where that is safe."""
+    if left.dtype != owned.dtype or not is_direct(owned):
+        return add_into(owned, multiply(left, right))
+    if route(left, right) is not Route.ONEDNN:
+        return owned.addmm_(left, right)
+    for rows, block in zip(owned.split(BLOCK_TOKENS), left.split(BLOCK_TOKENS), strict=True):
+        rows.add_(onednn_product(block, _without_gaps(right)))
+    return owned
+
+
 def route(left: Tensor, right: Tensor) -> Route:
     (rows, inner), columns = left.shape, right.shape[1]
     if not left.is_cpu or _is_graph_capturing() or rows * inner * columns < MIN_WORK:
@@ -115,16 +126,20 @@ def onednn_beats_blas() -> bool:
     return "AMD" in cpu.get("cpu_name", "") and cpu.get("avx512_vp2intersect", False)
 
 
+def _without_gaps(matrix: Tensor) -> Tensor:
+    return matrix if matrix.T.is_contiguous() else matrix.contiguous()
+
+
 def _float32_blocks(left: Tensor, right: Tensor, onednn: bool) -> Iterable[Tensor]:
     """The product's rows, a block at a time, so that converted and transposed copies stay small."""
 
     def product(a: Tensor, b: Tensor) -> Tensor:
         if onednn:
-            return onednn_linear(a, b.T)
+            return onednn_product(a, _without_gaps(b))
         a = a.float()
         return torch.mm(a, b.float(), out=a.new_empty(len(a), b.shape[1]))  # autocast ignores `out=`
 
     if left.stride(0) < left.stride(1):  # a weight's gradient, in which the tokens are summed over
         return [reduce(Tensor.add_, map(product, left.split(BLOCK_TOKENS, 1), right.split(BLOCK_TOKENS)))]
-    right = right.T.contiguous().T if onednn else right.float()
+    right = _without_gaps(right) if onednn else right.float()
     return (product(block, right) for block in left.split(BLOCK_TOKENS))

@@ -16,7 +16,14 @@ from .._memory import advise_huge_pages
 from .._op import LIBRARY, define
 from .._rows import Arguments, Rows, compute_dtype, dense_strides
 from .._sharded import Sharding, is_dtensor
-from .._torch_private import is_batched, is_slow_to_multiply, is_transformed, onednn_linear, suits_onednn
+from .._torch_private import (
+    is_batched,
+    is_slow_to_multiply,
+    is_transformed,
+    onednn_beats_blas,
+    onednn_product,
+    suits_onednn,
+)
 from .cross_entropy import (
     INTEGERS,
     Loss,
@@ -34,6 +41,7 @@ _OPERANDS = ("x", "weight", "bias")
 _OPTIONS = ("ignore_index", "label_smoothing", "softcap", "z_loss")
 _ARGUMENTS = (*_OPERANDS, "target", "reduction", *_OPTIONS)
 _MIN_CHUNK_ROWS, _MIN_CHUNK_BYTES = 128, 8 << 20
+_MIN_ONEDNN_WORK = 1 << 25
 
 
 def _describe_chunk(args: Arguments) -> Rows:
@@ -99,13 +107,16 @@ def _buffers(args: Arguments, needs: Sequence[bool]) -> list[Tensor]:
     return [x.new_empty(shape, dtype=dtype) for shape, dtype in layouts]
 
 
-def _add_product_(total: Tensor, left: Tensor, right: Tensor) -> None:
-    if total.dtype == left.dtype:
+def _add_product_(total: Tensor, left: Tensor, right: Tensor, on_onednn: bool) -> None:
+    if total.dtype == left.dtype and not on_onednn:
         total.addmm_(left, right)
         return
-    step = max(total.shape[0] // 16, 1024)
+    step = 1024 if on_onednn else max(total.shape[0] // 16, 1024)
     for rows, block in zip(total.split(step), left.split(step), strict=True):
-        rows.add_(torch.mm(block, right, out=block.new_empty(rows.shape)))
+        if on_onednn:
+            rows.add_(onednn_product(block, right))
+        else:
+            rows.add_(torch.mm(block, right, out=block.new_empty(rows.shape)))
 
 
 def _sweep(args: Arguments, needs: Sequence[bool], grad_loss: Tensor | None = None) -> list[Tensor]:
@@ -129,6 +140,7 @@ def _sweep(args: Arguments, needs: Sequence[bool], grad_loss: Tensor | None = No
     most = max(width // narrow.itemsize, _MIN_CHUNK_ROWS, _MIN_CHUNK_BYTES // (classes * narrow.itemsize))
     chunks = rows.tensor_split(math.ceil(len(rows) / most)) if len(rows) else ()
     on_onednn = width > 0 and suits_onednn(weight)
+    all_on_onednn = on_onednn and onednn_beats_blas() and len(rows) * weight.numel() >= _MIN_ONEDNN_WORK
     scratch = advise_huge_pages(weight.new_empty(len(chunks[0]) if chunks and not on_onednn else 0, classes))
     options = [*(args[name] for name in _OPTIONS), needs[2]]
     start = 0
@@ -137,13 +149,15 @@ def _sweep(args: Arguments, needs: Sequence[bool], grad_loss: Tensor | None = No
         index = slice(start, start := start + count) if len(rows) == len(target) else chunk  # copies nothing
         inputs = x[index].to(narrow)
         logits = (
-            onednn_linear(inputs, weight) if on_onednn else torch.mm(inputs, weight.T, out=scratch[:count])
+            onednn_product(inputs, weight.T) if on_onednn else torch.mm(inputs, weight.T, out=scratch[:count])
         )
         grads = row_grads.expand(len(target))[index] if any(needs) else None
         losses[index], *results = _CHUNK((logits, bias, target[index], grads, *options))
         if needs[1]:
-            _add_product_(grad_weight, results[0].T, inputs)
-        if needs[0] and isinstance(index, slice):
+            _add_product_(grad_weight, results[0].T, inputs, all_on_onednn)
+        if needs[0] and all_on_onednn:
+            grad_x.view(x.shape)[index] = onednn_product(results[0], weight)
+        elif needs[0] and isinstance(index, slice):
             torch.mm(results[0], weight, out=grad_x.view(x.shape)[index])
         elif needs[0]:
             grad_x.view(x.shape)[index] = torch.mm(results[0], weight, out=inputs)

@@ -17,7 +17,7 @@ from .._ops.derive import differentiate
 from .._ops.linear import BasicLinear, Bias, bias_fits
 from .._ops.loss import CrossEntropy
 from .._private import keeps_graph
-from .._product import affine, as_matrix, multiply, product_dtype
+from .._product import add_product, affine, as_matrix, multiply, product_dtype
 from .._registry import Pattern
 from ..op import BackwardResult, ForwardResult, OperationContext
 from .members import Fusion, parameter_at
@@ -119,10 +119,8 @@ def _sweep(
         grad = grad.to(weight.dtype)
         if needs[0]:
             grad_x.append(multiply(grad, weight))
-        if grad_weight is not None and grad.dtype == wide and is_direct(grad_weight):
-            grad_weight.addmm_(grad.T, rows)
-        elif grad_weight is not None:
-            grad_weight = add_into(grad_weight, multiply(grad.T, rows))
+        if grad_weight is not None:
+            grad_weight = add_product(grad_weight, grad.T, rows)
 
     loss = losses.reduced(torch.cat(row_losses).view(target.shape), target, options)
     return loss, [torch.cat(grad_x).view(x.shape) if needs[0] else None, grad_weight, grad_bias]
