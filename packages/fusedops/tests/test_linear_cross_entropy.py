@@ -52,7 +52,8 @@ def test_every_product_on_onednn(shape, stride, ignored, monkeypatch, small_chun
     torch.testing.assert_close(found, torch.autograd.grad(exact, (x, weight)))
 
 
-def test_the_weights_gradient_does_not_drift_over_chunks(small_chunks):
+def test_the_weights_gradient_does_not_drift_over_chunks(backend, small_chunks, monkeypatch):
+    monkeypatch.setattr(module, "is_slow_to_multiply", lambda dtype: False)  # 16-bit products on any CPU
     x, target = torch.ones(7 * 600, 4, dtype=torch.bfloat16), torch.zeros(7 * 600, dtype=torch.int64)
     weight = torch.zeros(2, 4, dtype=torch.bfloat16, requires_grad=True)
     fusedops.linear_cross_entropy(x, weight, target, reduction="sum").backward()

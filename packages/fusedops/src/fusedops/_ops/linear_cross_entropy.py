@@ -67,6 +67,15 @@ _CHUNK = Kernel(
 )
 
 
+def _describe_sum(args: Arguments) -> Rows:
+    total = args["total"]
+    return Rows(total.shape, {"sum": (total.shape, total.dtype)}, overwrites="sum")
+
+
+# On a CPU, `add_` would first copy a 16-bit operand to float32.
+_ADD = Kernel(_NAME, ("total", "part"), (), _describe_sum, lambda total, part: {"sum": total + part})
+
+
 def _checked(values: Sequence[Any], needs: Sequence[bool], **more: Tensor) -> Arguments:
     args = Arguments(_NAME, dict(zip(_ARGUMENTS, values, strict=True)) | more)
     args.check_devices()
@@ -111,12 +120,16 @@ def _add_product_(total: Tensor, left: Tensor, right: Tensor, on_onednn: bool) -
     if total.dtype == left.dtype and not on_onednn:
         total.addmm_(left, right)
         return
-    step = 1024 if on_onednn else max(total.shape[0] // 16, 1024)
+    step = 1024 if total.is_cpu else max(total.shape[0] // 16, 1024)  # a CPU's block should stay in cache
     for rows, block in zip(total.split(step), left.split(step), strict=True):
         if on_onednn:
             rows.add_(onednn_product(block, right))
+            continue
+        part = torch.mm(block, right, out=block.new_empty(rows.shape))
+        if rows.is_cpu:
+            rows.copy_(*_ADD((rows, part)))  # nothing is copied if the kernel wrote in place
         else:
-            rows.add_(torch.mm(block, right, out=block.new_empty(rows.shape)))
+            rows.add_(part)
 
 
 def _sweep(args: Arguments, needs: Sequence[bool], grad_loss: Tensor | None = None) -> list[Tensor]:
@@ -167,8 +180,18 @@ def _sweep(args: Arguments, needs: Sequence[bool], grad_loss: Tensor | None = No
     return [loss if args["reduction"] == "none" else losses.sum() / divisor, grad_x, grad_weight, grad_bias]
 
 
+def _rounded(grad: Tensor, dtype: torch.dtype) -> Tensor:
+    if grad.dtype == dtype or type(grad) is not Tensor or torch.compiler.is_compiling():
+        return grad.to(dtype)
+    return advise_huge_pages(torch.empty_like(grad, dtype=dtype)).copy_(grad)
+
+
 def _gradients(grads: Sequence[Tensor], args: Arguments, needs: Sequence[bool]) -> list[Tensor]:
-    return [g.to(args[name].dtype) for g, name, needed in zip(grads, _OPERANDS, needs, strict=True) if needed]
+    return [
+        _rounded(g, args[name].dtype)
+        for g, name, needed in zip(grads, _OPERANDS, needs, strict=True)
+        if needed
+    ]
 
 
 def _forward(compute: Any, *values: Any) -> tuple[Tensor, ...]:
