@@ -284,6 +284,7 @@ def run_rank(rank, store):
         weights = [p.full_tensor() if hasattr(p, "full_tensor") else p for p in model.parameters()]
         assert_close(weights, list(plain.parameters()))
     dist.destroy_process_group()
+    os._exit(0)  # A gloo thread that frees a tensor while Python shuts down aborts the process.
 
 
 def test_fsdp2_and_ddp(tmp_path):

@@ -68,6 +68,7 @@ def run_rank(rank, ranks, folder):
             for seed, (y, norm) in enumerate(torch.load(folder / "expected0"), 1):
                 torch.testing.assert_close(step(*pair, seed, part, parts), (y.chunk(parts)[part], norm))
     dist.destroy_process_group()
+    os._exit(0)  # A gloo thread that frees a tensor while Python shuts down aborts the process.
 
 
 def test_saved_on_two_ranks_it_resumes_on_four_and_on_one_with_the_same_norm(tmp_path):

@@ -150,13 +150,15 @@ def main():
             model, options=StateDictOptions(full_state_dict=True, cpu_offload=True)
         )
         dist.destroy_process_group()
-    if rank == 0:
-        if weights is not None:  # The sharded model's class has another name, which would go into its config.
-            model = load(args.model)[1]
-            model.load_state_dict(weights)
-        model.save_pretrained(args.output)
-        tokenizer.save_pretrained(args.output)
-        say(f"saved in {args.output}")
+    if rank != 0:
+        # A gloo thread that frees a tensor while Python shuts down aborts it, and torchrun would end rank 0.
+        os._exit(0)
+    if weights is not None:  # The sharded model's class has another name, which would go into its config.
+        model = load(args.model)[1]
+        model.load_state_dict(weights)
+    model.save_pretrained(args.output)
+    tokenizer.save_pretrained(args.output)
+    say(f"saved in {args.output}")
 
 
 if __name__ == "__main__":

@@ -160,6 +160,7 @@ def train(rank, ranks, store, passages, steps):
         say(f"{name:14}{speed:10,.0f}{trainer.peak_bytes(tokens) / 1e6:10.1f}")
     say(f"\nloss {fused.losses[0]:.4f} -> {fused.losses[-1]:.4f}", flush=True)
     dist.destroy_process_group()
+    os._exit(0)  # A gloo thread that frees a tensor while Python shuts down aborts the process.
 
 
 def read(path):

@@ -94,6 +94,7 @@ def fsdp_rank(rank, folder, count):
     if rank == 0:
         torch.save(result, Path(folder, "result"))
     dist.destroy_process_group()
+    os._exit(0)  # A gloo thread that frees a tensor while Python shuts down aborts the process.
 
 
 def fsdp_race(count):

@@ -182,6 +182,7 @@ def run_rank(rank, name, store, results):
     if rank == 0:
         results.put(result)
     dist.destroy_process_group()
+    os._exit(0)  # A gloo thread that frees a tensor while Python shuts down aborts the process.
 
 
 def collective(name):

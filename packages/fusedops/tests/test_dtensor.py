@@ -59,6 +59,7 @@ def rank_main(rank, store):
     for case in MAIN[1], *MEANS:
         check(case, mesh, 1, (2, 6, 16), wrap=lambda f: torch.compile(f, fullgraph=True, backend="aot_eager"))
     dist.destroy_process_group()
+    os._exit(0)  # A gloo thread that frees a tensor while Python shuts down aborts the process.
 
 
 def test_rows_stay_sharded(tmp_path, monkeypatch):

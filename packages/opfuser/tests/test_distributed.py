@@ -75,6 +75,7 @@ def run_rank(rank, store):
         torch.testing.assert_close(train(wrap(fused), batches[:, rank]), train(plain, batches))
     check_mixed_precision()
     dist.destroy_process_group()
+    os._exit(0)  # A gloo thread that frees a tensor while Python shuts down aborts the process.
 
 
 def test_training_matches_one_process(tmp_path):

@@ -186,6 +186,7 @@ def run_rank(rank, ranks, store):
     check_what_lies_between(ranks)
     check_errors(ranks)
     dist.destroy_process_group()
+    os._exit(0)  # A gloo thread that frees a tensor while Python shuts down aborts the process.
 
 
 @pytest.mark.parametrize("ranks", [2, 3, 4])

@@ -60,7 +60,8 @@ def run_host(rank, folder):
     broadcast_state_dict(state, 1, bucket_bytes=1 << 20)
     assert (state["weight"] == 2).all()
     dist.destroy_process_group()
-    print(os.readlink("/proc/self/ns/net"))
+    print(os.readlink("/proc/self/ns/net"), flush=True)
+    os._exit(0)  # A gloo thread that frees a tensor while Python shuts down aborts the process.
 
 
 if __name__ == "__main__":
