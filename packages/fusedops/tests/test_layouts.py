@@ -5,6 +5,7 @@ import random
 import pytest
 import torch
 from cases import ALL, DTYPES, Case, check_accuracy, leaves, main_cases, with_gradients
+from routing import route_cpu_to
 from torch.profiler import profile
 
 import fusedops
@@ -48,14 +49,20 @@ def test_random_shapes_strides_and_dtypes(seed, backend):
         torch.testing.assert_close(result.double(), exact[name], rtol=0, atol=max(2 * coarsest, 1e-4) * scale)
 
 
-@pytest.mark.parametrize("shape", [(256, 70), (2, 256, 70)])
-def test_columns_that_are_copied_in_blocks(shape):
-    x = torch.randn(shape)
-    apart = x.mT.contiguous().mT
-    assert len(copies(lambda: fusedops.rms_norm(apart))) == 3
-    assert torch.equal(fusedops.rms_norm(apart), fusedops.rms_norm(x))
-    # Here the walk is not along the last dimension.
-    assert torch.equal(fusedops.mul_add(x.mT, apart.mT, x.mT), fusedops.mul_add(x, x, x).mT)
+@pytest.mark.parametrize("lanes", [16, 32])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("shape", [(16, 16), (301, 270), (3, 131, 17), (2, 3, 19, 144)])
+def test_transposed_operands_need_no_copy_by_pytorch(shape, dtype, lanes, monkeypatch):
+    monkeypatch.setattr("fusedops._backends.cpu.LANES", lanes)
+    x = torch.randn(shape).to(dtype)
+    apart = torch.nn.functional.pad(x.mT, (1, 2), value=torch.nan).contiguous()[..., 1:-2].mT
+    a = torch.randn(2, *shape).to(dtype)
+    with route_cpu_to("numba"):
+        assert not copies(lambda: fusedops.rms_norm(apart))
+        assert torch.equal(fusedops.rms_norm(apart), fusedops.rms_norm(x))
+        # Here the walk is not along the last dimension, and the transposed operand is broadcast.
+        assert not copies(lambda: fusedops.mul_add(a.mT, apart.mT, a.mT))
+        assert torch.equal(fusedops.mul_add(a.mT, apart.mT, a.mT), fusedops.mul_add(a, x, a).mT)
 
 
 def copies(function):

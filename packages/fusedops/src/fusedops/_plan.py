@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ._backends import Backend
+from ._backends import Backend, Launch
 from ._grid import Grid, coalesce
 from ._memory import WORTHWHILE_BYTES, advise_huge_pages
 from ._program import Program
@@ -62,7 +62,7 @@ class Plan:
             (positions.index(name), name, _extent(args[name]), args[name].itemsize) for name in program.inputs
         ]
         self._copies: list[tuple[int, Callable[[Tensor], Tensor]]] = []
-        strides = [self._read(slot, name, args[name]) for slot, name in enumerate(program.inputs)]
+        strides = [self._read(slot, name, args[name], backend) for slot, name in enumerate(program.inputs)]
         buffers = {}
         for name, (shape, dtype) in rows.outputs.items():
             if name in summed:
@@ -127,15 +127,19 @@ class Plan:
         sizes, strides = self._rows.padded(name, shape, 1), self._rows.padded(name, strides, 0)
         return [strides[dim] if sizes[dim] != 1 else 0 for dim in (*self._leading, self._column)]
 
-    def _read(self, slot: int, name: str, tensor: Tensor) -> list[int]:
+    def _read(self, slot: int, name: str, tensor: Tensor, backend: Backend) -> list[int]:
         """The strides at which an input is read: its own, or a copy's if its columns lie apart."""
         shape = tuple(tensor.shape)
         walk = self._walk(name, shape, tensor.stride())
-        if walk[-1] > 1:
-            copy = Buffer(shape, self._dense(name, shape), tensor.dtype)
-            self._copies.append((slot, _copier(tensor, copy, self._column - len(self._shape))))
-            return self._walk(name, shape, copy.strides)
-        return walk
+        if walk[-1] <= 1:
+            return walk
+        copy = Buffer(shape, self._dense(name, shape), tensor.dtype)
+        dense, padded = self._walk(name, shape, copy.strides), self._rows.padded(name, shape, 1)
+        sizes, strides = coalesce([padded[dim] for dim in self._leading], [walk, dense])
+        grid = Grid(sizes, strides, [0, 0], padded[self._column], 0, math.prod(sizes))
+        transpose = backend.transposer(self._op, grid, tensor.itemsize, walk[-1])
+        self._copies.append((slot, _copier(copy, transpose)))
+        return dense
 
     def _partial_sums(self, name: str, accumulated: bool) -> Buffer:
         shape = list(self._shape)
@@ -175,16 +179,13 @@ def _program(formula: Formula, signature: Signature, backend: Backend) -> Progra
     return trace(formula, signature, backend.EXPANSIONS)
 
 
-def _copier(tensor: Tensor, buffer: Buffer, column: int) -> Callable[[Tensor], Tensor]:
-    """Columns that lie a multiple of 1 KB apart evict each other from a CPU's cache, so few go at a time."""
-    allocate, rows = buffer.allocator(), tensor.numel() // tensor.shape[column]
-    if not tensor.is_cpu or tensor.stride(column) * tensor.itemsize % 1024 or rows < 256:
+def _copier(buffer: Buffer, transpose: Launch | None) -> Callable[[Tensor], Tensor]:
+    allocate = buffer.allocator()
+    if transpose is None:
         return lambda source: allocate(source).copy_(source)
 
     def copy(source: Tensor) -> Tensor:
-        target = allocate(source)
-        for to, part in zip(target.split(32, column), source.split(32, column), strict=True):
-            to.copy_(part)
+        transpose([source, target := allocate(source)])
         return target
 
     return copy

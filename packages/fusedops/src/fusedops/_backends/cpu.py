@@ -27,6 +27,7 @@ from .._grid import Grid
 from .._program import Program
 from . import Launch, elementary
 from .simd import RowLoop
+from .transposition import Transposition
 
 EXPANSIONS = elementary.EXPANSIONS
 
@@ -76,21 +77,27 @@ def _lanes(program: Program, grid: Grid) -> int:
 
 
 def launcher(name: str, program: Program, grid: Grid, options: list[float]) -> Launch:
-    tensors = program.tensors
-    assert len(tensors) <= _MAX_TENSORS
     item_bytes = [getattr(torch, dtype).itemsize for dtype in program.dtypes]
-    words = [
-        _row_function(program, _lanes(program, grid)).address,
-        len(tensors),
-        len(grid.sizes),
-        len(options),
-    ]
+    return _launcher(name, _row_function(RowLoop, _lanes(program, grid), program), item_bytes, grid, options)
+
+
+def transposer(name: str, grid: Grid, itemsize: int, apart: int) -> Launch | None:
+    side = LANES // 2
+    if grid.strides[0][-1] != 1 or min(grid.sizes[-1], grid.width) < side:
+        return None
+    grid = grid._replace(half=apart, chunk_rows=128, tile=128)  # A copy has no pairs, so `half` is free.
+    return _launcher(name, _row_function(Transposition, side, itemsize), [itemsize] * 2, grid, [])
+
+
+def _launcher(name: str, rows: Any, item_bytes: list[int], grid: Grid, options: list[float]) -> Launch:
+    assert len(item_bytes) <= _MAX_TENSORS
+    words = [rows.address, len(item_bytes), len(grid.sizes), len(options)]
     words += [grid.width, grid.half, grid.span, grid.chunk_rows, grid.chunks, grid.tile, grid.tiles]
     words += reversed(grid.sizes)
     for strides in [*reversed(list(zip(*grid.strides, strict=True))), grid.chunk_strides]:
         words += map(operator.mul, strides, item_bytes)
     head = struct.pack(f"{len(words)}q{len(options)}d", *words, *options)
-    pack = struct.Struct(f"{len(tensors)}Q").pack
+    pack = struct.Struct(f"{len(item_bytes)}Q").pack
     tasks, walk = grid.tasks, _task_function().address
     grain = max(_THREAD_ELEMENTS * tasks // (grid.rows * grid.width), 1)
 
@@ -174,13 +181,14 @@ def _call_rows(typing: Any, function: Any, a: Any, b: Any, c: Any, d: Any, e: An
     return types.void(types.int64, *_ROWS.args), generate
 
 
-_programs: dict[str, tuple[int, Program]] = {}
+_emitters: dict[str, tuple[Any, tuple[Any, ...]]] = {}
 
 
 @intrinsic(prefer_literal=True)
-def _run_program(typing: Any, key: Any, args: Any) -> Any:
+def _emit(typing: Any, key: Any, args: Any) -> Any:
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> None:
-        RowLoop(builder, *_programs[key.literal_value], *cgutils.unpack_tuple(builder, values[1])).emit()
+        emitter, settings = _emitters[key.literal_value]
+        emitter(builder, *settings, *cgutils.unpack_tuple(builder, values[1])).emit()
 
     return types.void(key, args), generate
 
@@ -197,13 +205,13 @@ def _package_digest() -> bytes:
 
 
 @functools.cache
-def _row_function(program: Program, lanes: int) -> Any:
+def _row_function(emitter: type, *settings: Any) -> Any:
     # numba notices changes to this file alone, so the key covers the code generator too.
-    key = hashlib.sha256(repr((lanes, program)).encode() + _package_digest()).hexdigest()[:24]
-    _programs[key] = lanes, program
+    key = hashlib.sha256(repr((emitter, settings)).encode() + _package_digest()).hexdigest()[:24]
+    _emitters[key] = emitter, settings
 
     def rows(addresses: Any, steps: Any, options: Any, count: int, start: int, stop: int, half: int) -> None:
-        _run_program(key, (addresses, steps, options, count, start, stop, half))
+        _emit(key, (addresses, steps, options, count, start, stop, half))
 
     # One cache index a program: processes that add to a shared index can overwrite each other's entries.
     rows.__qualname__ = f"rows_{key}"

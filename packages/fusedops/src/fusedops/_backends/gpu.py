@@ -74,6 +74,10 @@ def tile(program: Program, grid: Grid) -> Grid:
     return grid._replace(chunk_rows=blocks.rows * min(steps, 128))
 
 
+def transposer(name: str, grid: Grid, itemsize: int, apart: int) -> None:
+    return None
+
+
 def launcher(name: str, program: Program, grid: Grid, options: list[float]) -> Launch:
     blocks = _blocks(program, grid)
     source = TritonSource(name, program, grid, blocks)
