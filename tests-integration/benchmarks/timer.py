@@ -2,6 +2,7 @@
 
 import gc
 import itertools
+import random
 import statistics
 import time
 from collections.abc import Callable
@@ -67,7 +68,8 @@ def medians(calls, seconds, setup=None, rounds=None, on_device=False):
         for turn in range(rounds or MAX_ROUNDS):
             if not rounds and turn >= MIN_ROUNDS and time.perf_counter() > deadline:
                 break
-            for name in names[turn % len(names) :] + names[: turn % len(names)]:
+            # Shuffled, since a call inherits the caches and the freed memory of the one before it.
+            for name in random.Random(turn).sample(names, len(names)):
                 samples[name].append(_sample(calls[name], repeats[name], setup, on_device))
     finally:
         gc.enable()
