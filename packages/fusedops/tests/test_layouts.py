@@ -1,5 +1,6 @@
 """Views are read right, in place where the contract says so."""
 
+import itertools
 import random
 
 import pytest
@@ -63,6 +64,15 @@ def test_transposed_operands_need_no_copy_by_pytorch(shape, dtype, lanes, monkey
         # Here the walk is not along the last dimension, and the transposed operand is broadcast.
         assert not copies(lambda: fusedops.mul_add(a.mT, apart.mT, a.mT))
         assert torch.equal(fusedops.mul_add(a.mT, apart.mT, a.mT), fusedops.mul_add(a, x, a).mT)
+
+
+@pytest.mark.parametrize("order", list(itertools.permutations(range(3))))
+def test_dimensions_of_one_size_are_not_mistaken_for_each_other(order, backend):
+    a, grad = (torch.randn(5, 5, 5).permute(order) for _ in range(2))
+    for shape in (5,), (5, 1), (5, 1, 1), (5, 5), (5, 1, 5):
+        inputs = {"a": a, "b": a, "c": torch.randn(shape, requires_grad=True)}
+        (found,) = torch.autograd.grad(fusedops.mul_add(**inputs), inputs["c"], grad)
+        torch.testing.assert_close(found, (grad.double() * a).sum_to_size(shape).float())
 
 
 def copies(function):

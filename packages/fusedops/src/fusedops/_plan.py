@@ -159,7 +159,7 @@ class Plan:
         order = [*(dim + 1 for dim in self._order[:-1]), 0, self._column + 1]
         shape, allocate = (chunks, *sums.shape), result.allocator()
         chunked = Buffer(shape, dense_strides(shape, order), torch.float32)
-        if len(result.shape) == 1 and result.shape[0] == self._shape[self._column] > 1:
+        if self._column == len(self._shape) - 1 and result.shape == self._shape[-1:]:
             dims = [dim for dim in range(len(shape)) if dim != self._column + 1]
             return chunked, lambda partial: partial.sum(dims).to(dtype=result.dtype)
         return chunked, lambda partial: allocate(partial).copy_(partial.sum_to_size(result.shape))
