@@ -2,6 +2,7 @@
 
 import copy
 import io
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -311,6 +312,16 @@ def test_quantize_alone_rounds_only_under_autocast():
     y = under(None, ops.Quantize(backward=True))(x)
     assert_close(y, torch.mul(*rounded(x.detach(), E4M3)).float())
     assert_close(torch.autograd.grad(y, x, x)[0], torch.mul(*rounded(x.detach(), E5M2)).float())
+
+
+def test_a_model_compiled_before_a_threads_first_autocast_follows_it():
+    torch.compiler.reset()
+    model = ops.fuse(nn.Sequential(nn.Linear(16, 32), nn.ReLU(), nn.Linear(32, 16)))
+    compiled, x = torch.compile(model, backend="aot_eager"), sample(4, 16, dtype=F32)
+    with ThreadPoolExecutor(1) as thread:
+        plain, found = (thread.submit(call, x).result() for call in (compiled, under(None, compiled)))
+    assert_close(found, under(None, model)(x))
+    assert not torch.allclose(found, plain)
 
 
 def test_converted_and_compiled_models():

@@ -23,8 +23,10 @@ MODES = ("forward", "backward")
 
 
 class _State(threading.local):
-    scope: "Scope | None" = None
-    is_on = False  # whether there is a scope: torch.compile in 2.11 can guard only on a plain value here
+    def __init__(self) -> None:
+        # Not defaults on the class: torch.compile would guard on those, and miss a thread's own values.
+        self.scope: Scope | None = None
+        self.is_on = False  # whether there is a scope: torch.compile in 2.11 can guard only on a plain value
 
     def enter(self, scope: "Scope | None") -> "Scope | None":
         """Return the scope until now."""
