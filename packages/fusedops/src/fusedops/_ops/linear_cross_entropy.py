@@ -42,6 +42,7 @@ _OPTIONS = ("ignore_index", "label_smoothing", "softcap", "z_loss")
 _ARGUMENTS = (*_OPERANDS, "target", "reduction", *_OPTIONS)
 _MIN_CHUNK_ROWS, _MIN_CHUNK_BYTES = 128, 8 << 20
 _MIN_ONEDNN_WORK = 1 << 25
+_MAX_ONEDNN_TERMS = 2048  # In torch 2.16 it adds them all in one run, so its error grows with their number.
 
 
 def _describe_chunk(args: Arguments) -> Rows:
@@ -116,6 +117,11 @@ def _buffers(args: Arguments, needs: Sequence[bool]) -> list[Tensor]:
     return [x.new_empty(shape, dtype=dtype) for shape, dtype in layouts]
 
 
+def _onednn_in_runs(left: Tensor, right: Tensor) -> Tensor:
+    parts = map(onednn_product, left.split(_MAX_ONEDNN_TERMS, 1), right.split(_MAX_ONEDNN_TERMS))
+    return functools.reduce(Tensor.add_, parts)
+
+
 def _add_product_(total: Tensor, left: Tensor, right: Tensor, on_onednn: bool) -> None:
     if total.dtype == left.dtype and not on_onednn:
         total.addmm_(left, right)
@@ -123,7 +129,7 @@ def _add_product_(total: Tensor, left: Tensor, right: Tensor, on_onednn: bool) -
     step = 1024 if total.is_cpu else max(total.shape[0] // 16, 1024)  # a CPU's block should stay in cache
     for rows, block in zip(total.split(step), left.split(step), strict=True):
         if on_onednn:
-            rows.add_(onednn_product(block, right))
+            rows.add_(_onednn_in_runs(block, right))
             continue
         part = torch.mm(block, right, out=block.new_empty(rows.shape))
         if rows.is_cpu:
@@ -152,7 +158,7 @@ def _sweep(args: Arguments, needs: Sequence[bool], grad_loss: Tensor | None = No
     # A chunk of logits takes about a quarter of the memory of the weight's gradient.
     most = max(width // narrow.itemsize, _MIN_CHUNK_ROWS, _MIN_CHUNK_BYTES // (classes * narrow.itemsize))
     chunks = rows.tensor_split(math.ceil(len(rows) / most)) if len(rows) else ()
-    on_onednn = width > 0 and suits_onednn(weight)
+    on_onednn = 0 < width <= _MAX_ONEDNN_TERMS and suits_onednn(weight)
     all_on_onednn = on_onednn and onednn_beats_blas() and len(rows) * weight.numel() >= _MIN_ONEDNN_WORK
     scratch = advise_huge_pages(weight.new_empty(len(chunks[0]) if chunks and not on_onednn else 0, classes))
     options = [*(args[name] for name in _OPTIONS), needs[2]]
@@ -169,7 +175,7 @@ def _sweep(args: Arguments, needs: Sequence[bool], grad_loss: Tensor | None = No
         if needs[1]:
             _add_product_(grad_weight, results[0].T, inputs, all_on_onednn)
         if needs[0] and all_on_onednn:
-            grad_x.view(x.shape)[index] = onednn_product(results[0], weight)
+            grad_x.view(x.shape)[index] = _onednn_in_runs(results[0], weight)
         elif needs[0] and isinstance(index, slice):
             torch.mm(results[0], weight, out=grad_x.view(x.shape)[index])
         elif needs[0]:
