@@ -1,13 +1,16 @@
 import os
 import pickle
+import socket
+import stat
 import sys
+import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from multiprocessing.reduction import ForkingPickler
 
 import numpy as np
 import pytest
 import torch
-from batches import assert_same, join_file, random_batch
+from batches import assert_same, join_file, random_batch, to_bytes
 
 from tqtensor import FormatError, load, pack, save, unpack
 
@@ -69,6 +72,47 @@ def test_saving_keeps_links_and_permissions(path):
     (link := path.with_name("latest")).symlink_to(path)
     save(2, link)
     assert (load(path), link.is_symlink(), path.stat().st_mode & 0o777) == (2, True, 0o400)
+
+
+@posix_only
+def test_a_fifo_is_written_into_and_read_from(path):
+    os.mkfifo(path)
+    batch = {"x": torch.arange(100_000)}
+    with ThreadPoolExecutor(1) as pool:
+        for read in load, lambda path: unpack(path.read_bytes()):
+            writer = pool.submit(save, batch, path)
+            assert_same(read(path), batch)
+            writer.result()
+    assert path.is_fifo()
+
+
+@posix_only
+def test_a_device_is_written_into():
+    import tty
+
+    controller, terminal = os.openpty()
+    tty.setraw(terminal)
+    with open(controller, "rb") as output, open(terminal, "rb"):
+        save(1, os.ttyname(terminal))
+        assert output.read(len(pack(1).buffer)) == to_bytes(pack(1))
+        assert stat.S_ISCHR(os.stat(os.ttyname(terminal)).st_mode)
+
+
+@posix_only
+def test_a_socket_is_refused_and_stays(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)  # A socket's path has to be short.
+    with socket.socket(socket.AF_UNIX) as server:
+        server.bind("socket")
+        with pytest.raises(OSError, match="'socket'"):
+            save(1, "socket")
+    assert (tmp_path / "socket").is_socket()
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs /proc")
+def test_an_open_file_without_a_name_is_written_into(tmp_path):
+    with tempfile.TemporaryFile(dir=tmp_path) as file:
+        save("kept", f"/proc/self/fd/{file.fileno()}")
+        assert (unpack(file.read()), os.listdir(tmp_path)) == ("kept", [])
 
 
 @posix_only
