@@ -87,7 +87,7 @@ def fingerprint(value):
         dense.view(value.shape).copy_(value.detach())
         return cls, value.dtype, tuple(value.shape), dense.view(torch.uint8).numpy().tobytes()
     if isinstance(value, np.ndarray | np.generic):
-        content = fingerprint(value.ravel().tolist()) if value.dtype == object else value.tobytes()
+        content = fingerprint(value.ravel().tolist()) if value.dtype.kind in "OT" else value.tobytes()
         return cls, value.dtype, value.shape, content
     if dataclasses.is_dataclass(value):
         return cls, [fingerprint(getattr(value, field.name)) for field in dataclasses.fields(value)]

@@ -146,6 +146,33 @@ def test_a_consumer_may_keep_every_batch():
         assert open_descriptors() < before + 50
 
 
+def keep_from_many_channels():
+    resource.setrlimit(resource.RLIMIT_NOFILE, (1024, 1024))
+    channels, kept = [Channel() for _ in range(32)], []
+    before = open_descriptors()
+    for number in range(50):
+        for channel in channels:
+            channel.put(numbered(number))
+            kept.append(channel.get(0))
+    assert list(map(check, kept)) == [number for number in range(50) for _ in channels]
+    assert open_descriptors() <= before + 100
+
+
+def test_batches_kept_from_many_channels_do_not_use_up_descriptors():
+    with running(FORK, keep_from_many_channels):
+        pass
+
+
+def test_memory_is_recycled_behind_a_window_of_kept_batches():
+    with Channel() as channel:
+        window, segments = [], set()
+        for number in range(100):
+            channel.put(numbered(number))
+            window = [*window[-15:], channel.get()]
+            segments.add(segment_of(window[-1]["values"]))
+        assert len(segments) == 17
+
+
 def get_without_descriptors(channel):
     resource.setrlimit(resource.RLIMIT_NOFILE, (1, 1))
     with pytest.raises(OSError, match="Too many open files"):

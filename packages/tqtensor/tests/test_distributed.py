@@ -177,6 +177,28 @@ def test_a_bad_batch_raises_on_every_rank_that_waits(rank):
     assert broadcast(rank) == 0
 
 
+@on_every_rank
+def test_received_fields_have_storages_of_their_own(rank):
+    batch = {"a": torch.ones(3), "b": torch.ones(3)}
+    for received in broadcast(batch), scatter(batch), *(gather(batch) or []):
+        assert all(field.untyped_storage().nbytes() == field.nbytes for field in received.values())
+
+
+@on_every_rank
+def test_tensors_without_their_values_raise_on_every_rank(rank):
+    from torch.distributed.tensor import DTensor, Shard, init_device_mesh
+
+    freed = torch.ones(9)[3:]
+    freed.untyped_storage().resize_(0)
+    sharded = DTensor.from_local(torch.ones(2, 2), init_device_mesh("cpu", (WORLD,)), [Shard(0)])
+    for tensor, message in (freed, "freed"), (sharded, r"full_tensor\(\)"):
+        for call in broadcast, scatter, functools.partial(scatter, balance="x"):
+            with pytest.raises(RuntimeError if rank else TypeError, match=rf"batch\['x'\].*{message}"):
+                call({"x": tensor})
+        with pytest.raises(ValueError, match=message):
+            broadcast_state_dict({"x": tensor})
+
+
 def weights(seed):
     rng = random.Random(seed)
     shapes = [(), (0, 3), (7,), (3, 5), (2, 3, 41)]

@@ -1,6 +1,7 @@
 """The byte format: the golden file, the safetensors library, and damaged buffers."""
 
 import contextlib
+import hashlib
 import json
 import random
 import tracemalloc
@@ -17,7 +18,10 @@ from batches import DTYPES, assert_same, jagged, join_file, noise, random_batch,
 
 from tqtensor import FormatError, Packed, load, pack, register, unpack
 
-GOLDEN = Path(__file__).parent / "data" / "version-1.safetensors"
+DATA = Path(__file__).parent / "data"
+GOLDEN = DATA / "version-1.safetensors"
+FP4 = torch.float4_e2m1fn_x2
+HAS_STRINGS = np.__version__ >= "2"
 
 
 class Point(NamedTuple):
@@ -53,8 +57,39 @@ def test_the_golden_file_still_opens():
     assert_same(load(GOLDEN), golden_batch())
 
 
-def test_the_golden_file_is_still_what_is_written():
-    assert to_bytes(pack(golden_batch())) == GOLDEN.read_bytes()
+def test_a_batch_that_needs_nothing_new_keeps_the_bytes_of_the_first_release():
+    batch = golden_batch()
+    del batch["dtypes"]["float4_e2m1fn_x2"]
+    digest = hashlib.sha256(to_bytes(pack(batch))).hexdigest()
+    assert digest == "44cc18bc02a5afabe59a50c4841c89ca36ae13c3b73b53a2885b744b546e3303"
+
+
+def fp4_batch():
+    pairs = torch.arange(6, dtype=torch.uint8).view(FP4)
+    return {"grid": pairs.view(2, 3), "pair": pairs[0], "rows": [pairs[:1], pairs[1:]], "none": pairs[:0]}
+
+
+def test_fp4_from_the_first_release_opens():
+    assert_same(load(DATA / "version-1-fp4.safetensors"), fp4_batch())
+
+
+def second_golden_batch():
+    """What version 2 adds. Neither this nor its file may ever change."""
+    return fp4_batch() | {"text": np.array([["é", None]], np.dtypes.StringDType(na_object=None))}
+
+
+@pytest.mark.skipif(not HAS_STRINGS, reason="needs NumPy 2")
+def test_the_golden_file_of_version_2():
+    assert_same(load(DATA / "version-2.safetensors"), second_golden_batch())
+    assert to_bytes(pack(second_golden_batch())) == (DATA / "version-2.safetensors").read_bytes()
+    for value in second_golden_batch().values():
+        assert split_file(to_bytes(pack(value)))[0]["__metadata__"]["tqtensor.version"] == "2"
+
+
+@pytest.mark.skipif(HAS_STRINGS, reason="needs NumPy 1")
+def test_strings_name_the_numpy_that_they_need():
+    with pytest.raises(FormatError, match="NumPy 2"):
+        load(DATA / "version-2.safetensors")
 
 
 def test_safetensors_accepts_every_buffer():
@@ -72,15 +107,14 @@ def test_safetensors_sees_fields_under_their_names():
 
 def test_flat_dicts_travel_both_ways(tmp_path):
     rng = random.Random(0)
-    beyond_safetensors = (torch.complex32, torch.complex128, torch.float4_e2m1fn_x2, torch.float8_e8m0fnu)
-    dtypes = [dtype for dtype in DTYPES if dtype not in beyond_safetensors]
+    dtypes = [dtype for dtype in DTYPES if dtype not in (torch.complex32, torch.complex128)]
     flat = {
         f"{dtype}.{shape}": noise(rng, dtype, shape) for dtype in dtypes for shape in [(), (3, 5), (0, 2)]
     }
+    del flat[f"{FP4}.()"]  # safetensors has no axis to count the two values on
     (ours := tmp_path / "ours").write_bytes(to_bytes(pack(flat)))
     assert_same(sorted(safetensors.torch.load_file(ours).items()), sorted(flat.items()))
 
-    flat |= {str(dtype): noise(rng, dtype, (2, 3)) for dtype in beyond_safetensors[2:]}
     for metadata in (None, {"format": "pt"}):
         safetensors.torch.save_file(flat, theirs := tmp_path / f"theirs-{bool(metadata)}", metadata)
         assert_same(sorted(load(theirs).items()), sorted(flat.items()))
@@ -118,7 +152,7 @@ def nested(depth):
 INTS = {"kind": "int", "values": "v"}
 RAGGED = {"kind": "tensor", "values": "v", "shape": [None, None], "lengths": "n"}
 REFUSED = {
-    "upgrade tqtensor": forge({"kind": "none"}, version="2"),
+    "upgrade tqtensor": forge({"kind": "none"}, version="3"),
     "the limit is": (2**40).to_bytes(8, "little") + b"{}",
     "not valid JSON": (10**5).to_bytes(8, "little") + b"[" * 10**5,
     "more than 64 deep": forge(nested(65)),
@@ -182,7 +216,9 @@ def mutate(rng, data):
 @pytest.mark.parametrize("seed", range(4))
 def test_mutated_buffers_open_or_raise_format_error(seed):
     rng = random.Random(seed)
-    buffers = [to_bytes(pack({"x": value})) for value in golden_batch().values()]
+    values = [*golden_batch().values(), torch.nn.Linear(1, 1).state_dict()]
+    values += second_golden_batch().values() if HAS_STRINGS else []
+    buffers = [to_bytes(pack({"x": value})) for value in values]
     for _ in range(1000):
         with contextlib.suppress(FormatError):
             unpack(Packed(mutate(rng, rng.choice(buffers))))

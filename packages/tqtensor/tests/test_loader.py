@@ -194,6 +194,13 @@ def test_kept_batches_cost_no_descriptors():
     assert all((row == index).all() for index, rows in enumerate(batches) for row in rows)
 
 
+@linux_only
+def test_kept_batches_cost_the_worker_no_descriptors():
+    dataset = Calls(lambda _: [open_descriptors()] + [torch.ones(9000)] * 8, 30)
+    counts = [batch[0].item() for batch in list(tqtensor.DataLoader(dataset, num_workers=1))]
+    assert max(counts) <= counts[0] + 2 * 8 * 3  # the batches on their way, twice each at most
+
+
 def test_a_batch_with_many_large_fields():
     dataset = Calls(lambda index: [torch.full((3000,), index + field) for field in range(50)], 6)
     assert_same(*(epochs(cls, dataset, 1, batch_size=2) for cls in (tqtensor.DataLoader, data.DataLoader)))

@@ -62,6 +62,23 @@ def test_scalars_and_keys():
     assert_round_trip([[], (), {}, {}, torch.Size([2, 3]), [[]], [None, None]])
 
 
+def test_two_lone_surrogates_are_not_one_character():
+    lone = chr(0xD83D) + chr(0xDE00)
+    assert_round_trip({lone: lone, "😀": "😀"})
+    assert_round_trip([{lone: 1}, {"😀": 2}])
+
+
+@pytest.mark.skipif(np.__version__ < "2", reason="needs NumPy 2")
+@pytest.mark.parametrize(
+    "options", [{}, {"coerce": False}, {"na_object": None}, {"na_object": np.nan}, {"na_object": "?"}]
+)
+def test_strings_of_any_length(options):
+    dtype = np.dtypes.StringDType(**options)
+    grid = np.array([["", "nul\0"], ["☃" * 300, options.get("na_object", "nan")]], dtype)
+    assert_round_trip({"one": grid, "many": [grid.T, grid[:0], grid[1, 1, ...], grid.astype(object)]})
+    assert_same(unpack(pack(grid).select(rows=[1])), grid[1:])
+
+
 def test_arrays():
     objects = np.array([["a", None], [{"x": 1}, 2.5]], dtype=object)
     padded_fields = np.zeros(2, np.dtype([("a", "u1"), ("b", "<f8")], align=True))
@@ -113,7 +130,7 @@ def test_entries_are_aligned():
     batch = {str(dtype): noise(random.Random(0), dtype, (3,)) for dtype in DTYPES} | {"round": torch.ones(16)}
     packed = pack(batch)
     unpacked = unpack(packed)
-    assert {tensor.untyped_storage().data_ptr() for tensor in unpacked.values()} == {packed.buffer.data_ptr()}
+    assert all(0 < t.data_ptr() - packed.buffer.data_ptr() < len(packed.buffer) for t in unpacked.values())
     assert unpacked["round"].data_ptr() % 64 == 0
 
 
@@ -194,6 +211,7 @@ def test_packing_a_batch_over_itself_is_refused(value):
         lambda: torch.ones(2).as_subclass(type("Custom", (torch.Tensor,), {})),
         lambda: np.ma.array([1]),
         lambda: np.zeros(1, [("a", object)]),
+        lambda: np.bytes_(b"NumPy would strip this\0"),
         lambda: {frozenset(): 1},
     ],
 )
@@ -258,7 +276,8 @@ def test_autograd_notices_a_reused_buffer():
         batch = unpack(pack({"x": [torch.ones(4), torch.ones(2)]}, out=slot))
         return (batch["x"][0] * weight).sum()
 
-    weight, (first, second) = torch.ones(4, requires_grad=True), torch.empty(2, 4096, dtype=torch.uint8)
+    weight, slots = torch.ones(4, requires_grad=True), pack(bytes(8192)).buffer
+    first, second = slots[:4096], slots[4096:]
     overwritten, untouched = loss_on(first), loss_on(second)
     pack({"x": [torch.zeros(4), torch.zeros(2)]}, out=first)
     untouched.backward()

@@ -1,8 +1,11 @@
 import dataclasses
+import functools
 import sys
-from typing import NamedTuple
+from collections import OrderedDict, deque
+from typing import Generic, NamedTuple, TypeVar
 
 import pytest
+import safetensors.torch
 import torch
 from batches import assert_same, jagged, to_bytes
 
@@ -29,6 +32,94 @@ class Sample:
 def test_registered_types_come_back_as_they_were():
     batch = [Pair(Sample(torch.arange(n)), Pair(n, None)) for n in range(3)]
     assert_same(unpack(pack(batch)), batch)
+
+
+@register
+@dataclasses.dataclass
+class Episode(Generic[TypeVar("T")]):
+    rewards: list
+
+    def __post_init__(self):
+        self.returns = [2 * reward for reward in self.rewards]
+
+    @functools.cached_property
+    def total(self):
+        return sum(self.rewards)
+
+
+@register
+class Scored(Sample):
+    __slots__ = ("score", "unset")
+
+
+@register
+class Tagged(Pair):
+    pass
+
+
+def test_attributes_beside_the_fields_are_carried():
+    episodes, scored, tagged = [Episode([1]), Episode[int]([2, 3])], Scored(torch.ones(1)), Tagged(1, 2)
+    episodes[0].note = tagged.note = "late"
+    object.__setattr__(scored, "score", 0.5)
+    actual = unpack(pack([episodes, scored, tagged]))
+    assert_same(actual, [episodes, scored, tagged])
+    assert list(map(vars, actual[0])) == [vars(episodes[0]), {"rewards": [2, 3], "returns": [4, 6]}]
+    assert (actual[1].score, hasattr(actual[1], "unset"), actual[2].note) == (0.5, False, "late")
+
+
+def test_attributes_have_rows_and_cached_values_are_worked_out_again():
+    episode = Episode([1, 2, 3])
+    assert episode.total == 6
+    selected = unpack(pack(episode).select(rows=[2]))
+    assert (selected.returns, selected.total) == ([6], 3)
+
+
+def test_an_unregistered_class_keeps_its_attributes_in_the_dict():
+    value = dataclasses.make_dataclass("Unknown", ["x"])(1)
+    value.y = 2
+    assert unpack(pack(value)) == {"x": 1, "y": 2}
+    value.y = {2}
+    with pytest.raises(TypeError, match=r"batch\['y'\]: the type set"):
+        pack(value)
+
+
+@pytest.mark.parametrize("base", [list, set, deque, dict, bytearray, Exception])
+def test_a_dataclass_that_is_also_something_else_is_refused(base):
+    value = dataclasses.make_dataclass("Both", ["x"], bases=(base,))(1)
+    base.__init__(value, {7: 8})
+    with pytest.raises(TypeError, match=r"Both.* holds more than its fields"):
+        pack(value)
+
+
+def test_a_tuple_with_more_items_than_names_is_refused():
+    with pytest.raises(TypeError, match=r"Long.* holds more than its fields"):
+        pack(type("Long", (tuple,), {"_fields": ("x",), "x": 1})([1, 2]))
+
+
+def test_a_tensorclass_is_refused():
+    cls = pytest.importorskip("tensordict").tensorclass(type("Data", (), {"__annotations__": {"x": int}}))
+    with pytest.raises(TypeError, match=r"to_tensordict\(\)"):
+        pack(cls(torch.ones(2), batch_size=[2]))
+
+
+def test_a_model_output_is_a_dict():
+    outputs = pytest.importorskip("transformers.modeling_outputs")
+    output = outputs.CausalLMOutput(logits=torch.ones(1))
+    output["extra"] = 3
+    expected = {"loss": None, "logits": torch.ones(1), "hidden_states": None, "attentions": None, "extra": 3}
+    assert_same(unpack(pack(output)), expected)
+
+
+def test_a_state_dict_keeps_its_versions():
+    weights = torch.nn.Sequential(torch.nn.BatchNorm1d(2)).state_dict()
+    packed = pack(weights)
+    unpack(packed)._metadata.clear()
+    assert unpack(packed)._metadata == unpack(packed.select(["0.bias"]))._metadata == weights._metadata
+    assert safetensors.torch.load(to_bytes(packed)).keys() == weights.keys()
+    assert list(map(vars, unpack(pack([OrderedDict(weights), weights])))) == [{}, vars(weights)]
+    for weights.extra in torch.ones(2), (1, 2), {1: 2}:
+        with pytest.raises(TypeError, match=r"batch\[0\]: an OrderedDict with attributes"):
+            pack([weights])
 
 
 def test_selecting_fields_gives_a_dict():
@@ -68,6 +159,8 @@ def test_bad_registrations():
         register(dataclasses.make_dataclass("Output", ["x"], bases=(dict,)))
     with pytest.raises(ValueError, match="reserved"):
         register(Pair, name="TensorDict")
+    with pytest.raises(ValueError, match="surrogates"):
+        register(Pair, name="\ud83d" + "\ude00")
 
 
 def test_tensordict():
@@ -92,3 +185,6 @@ def test_batch_encoding():
     actual = unpack(pack(batch))
     assert (type(actual), actual.n_sequences) == (transformers.BatchEncoding, 1)
     assert_same(actual.data, batch.data)
+    batch.labels = [1, 0]
+    with pytest.raises(TypeError, match=r"BatchEncoding.*labels"):
+        pack(batch)

@@ -18,7 +18,7 @@ import torch
 
 from ._devices import current_accelerator
 from ._encode import encode
-from ._packed import Packed, unpack
+from ._packed import Packed, as_packed, unpack
 from ._segments import IS_SUPPORTED, Pool, Reader, Segment, Ticket
 
 if sys.platform == "linux":
@@ -150,7 +150,8 @@ class Channel:
         self._pool.next_turn()
         with _one_thread() if os.getpid() != self._pid else contextlib.nullcontext():
             if isinstance(batch, Packed):
-                allocate(len(batch.buffer), batch.buffer.device).copy_(batch.buffer)
+                buffer = as_packed(batch).buffer
+                allocate(len(buffer), buffer.device).copy_(buffer)
             else:
                 encode(batch, allocate)
         return taken[0]

@@ -20,18 +20,16 @@ from ._format import (
     RAW_DTYPES,
     SEQUENCES,
     TORCH_DTYPES,
-    DType,
     FormatError,
     Node,
     is_size,
     member,
     require,
 )
-from ._header import Entry, Header
+from ._header import Entry, Header, parse_object
 from ._ragged import Column, Sizes, make_jagged, offsets_of
 from ._records import Record, has_fixed_fields, pick, rebuild
-from ._regions import dense_strides, view_as
-from ._views import outlasts_a_move, watcher
+from ._views import Cutter
 
 _BLOBS: dict[str, Callable[[bytes], Any]] = {
     "bytes": bytes,
@@ -54,20 +52,21 @@ class Decoder:
         header: Header,
         offsets: dict[Any, Tensor],
         build: Callable[[Record], Any] = rebuild,
+        is_private: bool = False,
     ) -> None:
         self.buffer = buffer
         self.unread = dict(header.entries)
         self.offsets = offsets
         self.build = build
-        self._offset = int(buffer.storage_offset())
-        self._misalignment = self._offset | buffer.data_ptr()
-        self._typed: dict[torch.dtype, Tensor] = {}
-        self._watch = watcher(buffer)
+        self._cutter = Cutter(buffer, is_private)
+        self._is_in_tuple = False
 
     def column(self, node: Node, count: int, depth: int = 0) -> list[Any]:
         kind = member(node, "kind", str)
         if kind == "tensor":
-            return [self.tensor(node)] if count == 1 else self.tensors(node, count).rows()
+            if count == 1:
+                return [self.tensor(node)]
+            return self.apart(node, count) if self._is_in_tuple else self.tensors(node, count).rows()
         if kind in NUMBER_DTYPES:
             return self.array(node, "values", NUMBER_DTYPES[kind], count).tolist()
         if kind in _BLOBS:
@@ -88,7 +87,9 @@ class Decoder:
         if kind == "record":
             return self.records(node, count, depth + 1)
         if kind == "objects":
-            return self.objects(node, count, depth + 1)
+            return self.objects(node, count, depth + 1, np.dtype(object))
+        if kind == "strings":
+            return self.objects(node, count, depth + 1, self.string_dtype(node, depth))
         require(kind in SEQUENCES, f"it holds the unknown kind {kind!r:.20}")
         return self.sequences(node, count, depth + 1, SEQUENCES[kind])
 
@@ -102,19 +103,33 @@ class Decoder:
 
     def sequences(self, node: Node, count: int, depth: int, cls: type[Any]) -> list[Any]:
         bounds = self.bounds(node, count)
+        # A tuple's items are fields, such as inputs and targets, though like ones are stored as a column.
+        was_in_tuple, self._is_in_tuple = self._is_in_tuple, self._is_in_tuple or cls is tuple
         items = self.column(member(node, "items", dict), bounds[-1], depth)
+        self._is_in_tuple = was_in_tuple
         require(
             cls is not torch.Size or all(type(item) is int for item in items), "a size holds a non-integer"
         )
         return [cls(items[start:stop]) for start, stop in pairwise(bounds)]
 
-    def objects(self, node: Node, count: int, depth: int) -> list[Any]:
+    def objects(self, node: Node, count: int, depth: int, dtype: np.dtype[Any]) -> list[Any]:
         rows = self.sequences(node, count, depth, list)
         shapes = self.sequences(member(node, "shapes", dict), count, depth, tuple)
         try:
-            return [np.fromiter(row, object).reshape(shape) for row, shape in zip(rows, shapes, strict=True)]
+            arrays = [np.fromiter(row, object).reshape(to) for row, to in zip(rows, shapes, strict=True)]
+            return [array.astype(dtype, copy=False) for array in arrays]
         except (OverflowError, TypeError, ValueError) as error:
-            raise FormatError(f"corrupt buffer: an object array has a bad shape ({error})") from None
+            raise FormatError(f"corrupt buffer: an array has a bad shape or bad items ({error})") from None
+
+    def string_dtype(self, node: Node, depth: int) -> np.dtype[Any]:
+        if not hasattr(np.dtypes, "StringDType"):
+            raise FormatError("the buffer holds an array of StringDType, which needs NumPy 2")
+        options = member(node, "options", dict)
+        require(options.get("kind") == "record", "an array of strings has bad options")
+        try:
+            return np.dtypes.StringDType(**self.column(options, 1, depth)[0])
+        except (RuntimeError, TypeError, ValueError) as error:
+            raise FormatError(f"corrupt buffer: an array of strings has bad options ({error})") from None
 
     def records(
         self, node: Node, count: int, depth: int, only: list[Any] | None = None, uncut: bool = False
@@ -131,7 +146,11 @@ class Decoder:
         name = member(node, "type", str) if "type" in node else None
         if name is None or (only is not None and has_fixed_fields(name)):
             return dicts
-        states = self.column(node["state"], count, depth) if "state" in node else [None] * count
+        attributes = parse_object(member(node, "attributes", str)) if "attributes" in node else {}
+        if "state" in node:
+            states = self.column(node["state"], count, depth)
+        else:
+            states = [attributes.get(str(row)) for row in range(count)] if attributes else [None] * count
         return [self.build(Record(name, *parts)) for parts in zip(dicts, states, strict=True)]
 
     def uncut_list(self, node: Node) -> list[Column]:
@@ -186,29 +205,33 @@ class Decoder:
             or "dtype" in node
             or entry.shape != node.get("shape")
             or len(entry.shape) > MAX_AXES
+            or entry.span.start == entry.span.stop
         ):
-            return self.tensors(node, 1).rows()[0]
-        start, itemsize = entry.span.start, entry.dtype.itemsize
-        if start == entry.span.stop or (start | self._misalignment) % itemsize:
-            return self.tensors(node, 1).rows()[0]
+            return self.apart(node, 1)[0]
         del self.unread[node["values"]]
-        if entry.dtype not in self._typed:
-            self._typed[entry.dtype] = self.buffer[: len(self.buffer) // itemsize * itemsize].view(
-                entry.dtype
-            )
-        strides = dense_strides(entry.shape)
-        view = self._typed[entry.dtype].as_strided(entry.shape, strides, (self._offset + start) // itemsize)
-        return self._watch(view.data)  # as in view_as
+        return self._cutter.tensor(entry.span.start, entry.dtype, entry.shape)
 
     def tensors(self, node: Node, count: int) -> Column:
+        start, dtype, shapes, size = self.locate(node, count)
+        return Column(self._cutter.tensor(start, dtype, [size]), shapes)
+
+    def apart(self, node: Node, count: int) -> list[Tensor]:
+        """The rows of a column, each with a storage of its own."""
+        start, dtype, shapes, _ = self.locate(node, count)
+        starts = (start + offsets_of(shapes.prod(1))[:-1] * dtype.itemsize).tolist()
+        return [self._cutter.tensor(at, dtype, to) for at, to in zip(starts, shapes.tolist(), strict=True)]
+
+    def locate(self, node: Node, count: int) -> tuple[int, torch.dtype, Sizes, int]:
+        """Return where a column of tensors starts, its dtype, its rows' shapes and its number of elements."""
         require(count, "a column of tensors has no rows")
         shapes, size = self.shapes(node, count)
-        dtype = None
-        if "dtype" in node:
-            dtype = RAW_DTYPES.get(member(node, "dtype", str))
-            require(dtype, "a tensor has an unknown dtype")
-        entry = self.entry(node, "values", dtype, size)
-        return Column(self.view(entry, dtype or entry.dtype), shapes)
+        if "dtype" not in node:
+            entry = self.entry(node, "values", None, size)
+            return entry.span.start, entry.dtype, shapes, size
+        name = member(node, "dtype", str)
+        require(name in RAW_DTYPES, "a tensor has an unknown dtype")
+        entry = self.entry(node, "values", BYTE, size * RAW_DTYPES[name].itemsize)
+        return entry.span.start, RAW_DTYPES[name], shapes, size
 
     def arrays(self, node: Node, count: int) -> list[Any]:
         try:
@@ -218,8 +241,6 @@ class Decoder:
         require(dtype.itemsize and not dtype.hasobject and not dtype.shape, "an array has a forbidden dtype")
         shapes, size = self.shapes(node, count)
         values = self.array(node, "values", dtype, size)
-        if self.buffer.is_cpu and not outlasts_a_move(self.buffer):
-            values = values.copy()
         if dtype.kind == "U":  # NumPy would make broken Python strings of them
             code_points = values.view(f"{dtype.byteorder}u4")
             require(code_points.max(initial=0) <= sys.maxunicode, "a NumPy string is not Unicode")
@@ -250,7 +271,7 @@ class Decoder:
 
     def jagged(self, node: Node, count: int) -> list[Tensor]:
         axis = member(node, "axis", int)
-        parts = [self.tensors(member(node, key, dict), count).rows() for key in ("values", "offsets")]
+        parts = [self.apart(member(node, key, dict), count) for key in ("values", "offsets")]
         tensors = []
         for values, offsets in zip(*parts, strict=True):
             require(0 < axis <= values.ndim, "a jagged tensor has no such axis")
@@ -285,15 +306,9 @@ class Decoder:
             self.entry(node, "filler", BYTE, count)
 
     def array(self, node: Node, key: str, dtype: np.dtype[Any], size: int) -> np.ndarray[Any, Any]:
-        return self.buffer[self.entry(node, key, dtype, size).span].cpu().numpy().view(dtype)
+        return self._cutter.array(self.entry(node, key, dtype, size).span).view(dtype)
 
-    def view(self, entry: Entry, dtype: torch.dtype) -> Tensor:
-        raw = self.buffer[entry.span]
-        if raw.data_ptr() % dtype.itemsize or raw.storage_offset() % dtype.itemsize:
-            raw = raw.clone()  # other writers need not align
-        return self._watch(view_as(raw, dtype))
-
-    def entry(self, node: Node, key: str, dtype: DType | None, size: int) -> Entry:
+    def entry(self, node: Node, key: str, dtype: np.dtype[Any] | None, size: int) -> Entry:
         """Claim the entry that `node[key]` names, which must hold `size` elements."""
         name = member(node, key, str)
         require(name in self.unread, f"the entry {name!r} is missing or used twice")

@@ -15,16 +15,29 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ._format import BYTE, DTYPE_CODES, INDEX, MAX_AXES, NUMBER_DTYPES, RAW_DTYPES, SEQUENCES, Node
+from ._format import (
+    BYTE,
+    DTYPE_CODES,
+    INDEX,
+    MAX_AXES,
+    NUMBER_DTYPES,
+    RAW_DTYPES,
+    SECOND_VERSION,
+    SEQUENCES,
+    Node,
+    has_surrogate_pair,
+)
 from ._place import Place
+from ._private import is_wrapper
 from ._ragged import is_jagged, jagged_axis, ragged_axes, shapes_of, split_jagged
-from ._records import Record, splitter
+from ._readable import PLAIN, check_readable, require_readable, unwrapped
+from ._records import ORDERED_DICT, Record, splitter
 from ._writer import Allocate, Writer
 
-_TENSORS = (Tensor, torch.nn.Parameter)
+_TRAITS = "dtype", "ndim", "layout", "is_nested"
 _NUMBERS = {bool: "bool", int: "int", float: "float", complex: "complex"}
 _SEQUENCES = {cls: kind for kind, cls in SEQUENCES.items()}
-_RAW_DTYPES = {dtype: name for name, dtype in RAW_DTYPES.items()}
+_RAW_DTYPES = {dtype: name for name, dtype in RAW_DTYPES.items() if dtype not in DTYPE_CODES}
 
 
 def encode(batch: object, out: Tensor | Allocate) -> Tensor:
@@ -40,7 +53,12 @@ class _Encoder:
     def column(self, values: list[Any], place: Place) -> Node:
         if len(values) < 2:
             return self.alike(values, place)
-        likeness = {cls: _likeness(cls) for cls in set(map(type, values))}
+        classes = set(map(type, values))
+        if classes == {Tensor} and _are_alike_on_the_host(values):
+            return self.alike(values, place)
+        likeness = {cls: _likeness(cls) for cls in classes}
+        if any(map(is_wrapper, classes)) and any(map(_stands_for_a_tensor, values)):
+            return self.column(_unwrap_all(values, place), place)
         if len(likeness) == 1:
             keys = list(map(likeness[type(values[0])], values))
             if len(set(keys)) == 1:
@@ -68,7 +86,7 @@ class _Encoder:
         if not values or values[0] is None:
             return {"kind": "none", **self.filler(len(values), place)}
         cls = type(values[0])
-        if cls in _TENSORS and not values[0].is_nested:
+        if cls in PLAIN and not values[0].is_nested:
             return self.tensors(values, place)
         if cls in _SEQUENCES:
             return self.sequences(_SEQUENCES[cls], values, place.inside(values))
@@ -81,21 +99,24 @@ class _Encoder:
         if cls is bytes:
             return self.blobs("bytes", values, place)
         if cls in (np.ndarray, np.memmap):
-            return self.objects(values, place) if values[0].dtype == object else self.arrays(values, place)
+            return self.arrays(values, place)
         if issubclass(cls, np.generic):
-            return {**self.arrays(list(map(np.asarray, values)), place), "kind": "scalar"}
+            return self.scalars(values, place)
         if is_jagged(values[0]):
             return self.jagged(values, place)
+        if _stands_for_a_tensor(values[0]):
+            return self.tensors(_unwrap_all(values, place), place)
         if split := splitter(cls):
             return self.records(list(map(split, values)), place.inside(values))
         raise place.refuse("a strided nested tensor" if cls is Tensor else f"the type {cls.__qualname__}")
 
     def tensors(self, rows: list[Tensor], place: Place) -> Node:
         first = rows[0]
-        if first.layout is not torch.strided or first.is_meta or first.ndim > MAX_AXES:
+        if first.layout is not torch.strided or first.ndim > MAX_AXES:
             raise place.refuse(f"a {first.ndim}-D {first.layout} tensor on {first.device}")
         if first.dtype not in DTYPE_CODES and first.dtype not in _RAW_DTYPES:
             raise place.refuse(f"the dtype {first.dtype}")
+        check_readable(rows, place.path)
         node = self.rows(rows, place)
         if first.dtype in _RAW_DTYPES:
             node["dtype"] = _RAW_DTYPES[first.dtype]
@@ -103,10 +124,31 @@ class _Encoder:
 
     def arrays(self, rows: list[Any], place: Place) -> Node:
         dtype = rows[0].dtype
+        if dtype.kind == "O":
+            return self.objects(rows, place)
+        if dtype.kind == "T":
+            return self.strings(rows, place)
         description = _describe(dtype)
         if description is None:
             raise place.refuse(f"the NumPy dtype {dtype}")
         return {"kind": "array", **self.rows(rows, place), "dtype": description}
+
+    def scalars(self, values: list[Any], place: Place) -> Node:
+        arrays = list(map(np.asarray, values))
+        if isinstance(values[0], str | bytes) and any(len(v) != len(np.asarray(v).item()) for v in values):
+            raise place.refuse("a NumPy string scalar that ends in a NUL, which NumPy strips,")
+        return {**self.arrays(arrays, place), "kind": "scalar"}
+
+    def strings(self, arrays: list[Any], place: Place) -> Node:
+        """Arrays of NumPy's StringDType, whose bytes are pointers."""
+        self.writer.version = SECOND_VERSION
+        dtype = arrays[0].dtype
+        options = {key: getattr(dtype, key) for key in ("coerce", "na_object") if hasattr(dtype, key)}
+        return {
+            **self.objects(arrays, place),
+            "kind": "strings",
+            "options": self.column([options], place.part(":options")),
+        }
 
     def rows(self, rows: list[Any], place: Place) -> Node:
         """Add tensors or arrays as one entry, and describe their shapes."""
@@ -127,6 +169,8 @@ class _Encoder:
         }
 
     def jagged(self, tensors: list[Tensor], place: Place) -> Node:
+        for row, tensor in enumerate(tensors):
+            require_readable(tensor, place.path, row)
         values, offsets = zip(*map(split_jagged, tensors), strict=True)
         return {
             "kind": "jagged",
@@ -163,7 +207,7 @@ class _Encoder:
     def records(self, records: list[Record], place: Place) -> Node:
         keys = list(records[0].fields)
         node: Node = {"kind": "record", "keys": keys}
-        if not _all_strings(keys):
+        if not _all_strings(keys) or has_surrogate_pair(keys):
             for key in keys:
                 if not _is_key(key):
                     raise place.refuse(f"a key of type {type(key).__qualname__}")
@@ -174,7 +218,9 @@ class _Encoder:
         ]
         if records[0].type_name is not None:
             node["type"] = records[0].type_name
-        if records[0].state is not None:
+        if records[0].type_name == ORDERED_DICT:
+            node |= _attributes(records, place)
+        elif records[0].state is not None:
             node["state"] = self.column([record.state for record in records], place.part(":state"))
         return node if keys else node | self.filler(len(records), place)
 
@@ -190,10 +236,26 @@ class _Encoder:
         return {"filler": self.writer.add_array(place.entry(":filler"), np.zeros(count, BYTE))}
 
 
+def _stands_for_a_tensor(value: Any) -> bool:
+    return is_wrapper(type(value)) and not value.is_nested
+
+
+def _unwrap_all(values: list[Any], place: Place) -> list[Any]:
+    return [unwrapped(v, place.path, row) if _stands_for_a_tensor(v) else v for row, v in enumerate(values)]
+
+
+def _attributes(records: list[Record], place: Place) -> Node:
+    """These go in the header, so that other readers find no entry in a state dict but its weights."""
+    by_row = {str(row): record.state for row, record in enumerate(records) if record.state}
+    if not _survives_json(by_row):
+        raise place.refuse("an OrderedDict with attributes that JSON cannot hold")
+    return {"attributes": json.dumps(by_row, separators=(",", ":"))} if by_row else {}
+
+
 def _likeness(cls: type) -> Callable[[Any], Hashable]:
     """Return a function whose result is equal for the instances of `cls` that can share a column."""
-    if cls in _TENSORS:
-        return attrgetter("dtype", "ndim", "device", "layout", "is_nested")
+    if cls in PLAIN:
+        return attrgetter("device", *_TRAITS)
     if issubclass(cls, Tensor):
         return lambda value: is_jagged(value) and _jagged_likeness(value)
     if issubclass(cls, np.ndarray | np.generic):
@@ -201,6 +263,12 @@ def _likeness(cls: type) -> Callable[[Any], Hashable]:
     if split := splitter(cls):
         return lambda value: _record_likeness(split(value))
     return type
+
+
+def _are_alike_on_the_host(tensors: list[Tensor]) -> bool:
+    """The usual column, recognised faster than by making each row's likeness."""
+    is_alike = all(len(set(map(attrgetter(trait), tensors))) == 1 for trait in _TRAITS)
+    return is_alike and all(map(attrgetter("is_cpu"), tensors))
 
 
 def _jagged_likeness(tensor: Any) -> Hashable:
@@ -214,6 +282,13 @@ def _record_likeness(record: Record) -> Hashable:
 
 def _all_strings(keys: list[Any] | tuple[Any, ...]) -> bool:
     return {str}.issuperset(map(type, keys))
+
+
+def _survives_json(value: object) -> bool:
+    try:
+        return bool(json.loads(json.dumps(value)) == value)
+    except (TypeError, ValueError):
+        return False
 
 
 def _is_key(key: object) -> bool:

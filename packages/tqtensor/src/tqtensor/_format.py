@@ -1,11 +1,12 @@
 """The constants of the byte format, which docs/tqtensor-format.md specifies."""
 
+import re
 from typing import Any, TypeVar
 
 import numpy as np
 import torch
 
-VERSION = "1"
+VERSIONS = FIRST_VERSION, SECOND_VERSION = "1", "2"  # A buffer has the lowest that can hold it.
 VERSION_KEY = "tqtensor.version"
 STRUCTURE_KEY = "tqtensor.structure"
 METADATA = "__metadata__"
@@ -18,6 +19,7 @@ MAX_AXES = 64
 Node = dict[str, Any]
 DType = torch.dtype | np.dtype[Any]
 
+FP4 = torch.float4_e2m1fn_x2  # PyTorch counts these in pairs along the last axis, and safetensors singly.
 TORCH_DTYPES = {
     "BOOL": torch.bool,
     "U8": torch.uint8,
@@ -28,6 +30,7 @@ TORCH_DTYPES = {
     "I16": torch.int16,
     "I32": torch.int32,
     "I64": torch.int64,
+    "F4": FP4,
     "F8_E4M3": torch.float8_e4m3fn,
     "F8_E4M3FNUZ": torch.float8_e4m3fnuz,
     "F8_E5M2": torch.float8_e5m2,
@@ -49,12 +52,9 @@ DTYPE_CODES: dict[DType, str] = {
     **{dtype: code for code, dtype in TORCH_DTYPES.items()},
     **{np.dtype(name): code for code, name in _NUMPY_DTYPES.items()},
 }
-# safetensors has no code for these, so they are stored as bytes and the structure names them.
-RAW_DTYPES = {
-    "complex32": torch.complex32,
-    "complex128": torch.complex128,
-    "float4_e2m1fn_x2": torch.float4_e2m1fn_x2,
-}
+# Stored as bytes and named by the structure. safetensors has no code for the complex ones, and fp4 is like
+# this only in buffers of version 1.
+RAW_DTYPES = {"complex32": torch.complex32, "complex128": torch.complex128, "float4_e2m1fn_x2": FP4}
 NUMBER_DTYPES: dict[str, np.dtype[Any]] = {
     "bool": np.dtype("?"),
     "int": np.dtype("<i8"),
@@ -64,6 +64,8 @@ NUMBER_DTYPES: dict[str, np.dtype[Any]] = {
 INDEX = NUMBER_DTYPES["int"]
 BYTE = np.dtype("u1")
 SEQUENCES: dict[str, type[Any]] = {"list": list, "tuple": tuple, "size": torch.Size}
+
+_SURROGATE_PAIR = re.compile(r"[\ud800-\udbff][\udc00-\udfff]")
 
 T = TypeVar("T")
 
@@ -87,3 +89,9 @@ def member(node: object, key: str, kind: type[T]) -> T:
 
 def is_size(value: object) -> bool:
     return type(value) is int and 0 <= value < 2**63
+
+
+def has_surrogate_pair(texts: list[str]) -> bool:
+    """Whether JSON would read two lone surrogates in one of these as a single character."""
+    joined = " ".join(texts)
+    return not joined.isascii() and bool(_SURROGATE_PAIR.search(joined))

@@ -9,13 +9,14 @@ from typing import Any, NamedTuple
 import torch
 
 from ._format import (
+    FP4,
     MAX_AXES,
     MAX_HEADER_BYTES,
     METADATA,
     STRUCTURE_KEY,
     TORCH_DTYPES,
-    VERSION,
     VERSION_KEY,
+    VERSIONS,
     FormatError,
     Node,
     is_size,
@@ -53,14 +54,14 @@ def read_header(read: Callable[[slice], bytes], size: int) -> Header:
 
 
 def _parse(text: bytes, size: int) -> Header:
-    header, start = _parse_object(text), 8 + len(text)
+    header, start = parse_object(text), 8 + len(text)
     metadata = {} if header.get(METADATA) is None else member(header, METADATA, dict)
     header.pop(METADATA, None)
     is_ours = VERSION_KEY in metadata or STRUCTURE_KEY in metadata
-    if is_ours and member(metadata, VERSION_KEY, str) != VERSION:
+    if is_ours and member(metadata, VERSION_KEY, str) not in VERSIONS:
         raise FormatError(
-            f"the buffer has format version {metadata[VERSION_KEY]:.20} and this release reads {VERSION}; "
-            "upgrade tqtensor"
+            f"the buffer has format version {metadata[VERSION_KEY]:.20} and this release reads up to "
+            f"{VERSIONS[-1]}; upgrade tqtensor"
         )
 
     entries = {name: _parse_entry(name, entry, start) for name, entry in header.items()}
@@ -73,7 +74,7 @@ def _parse(text: bytes, size: int) -> Header:
     require(end == size, f"{size - end} bytes follow its last entry")
 
     if is_ours:
-        return Header(_parse_object(member(metadata, STRUCTURE_KEY, str)), entries)
+        return Header(parse_object(member(metadata, STRUCTURE_KEY, str)), entries)
     fields = [{"kind": "tensor", "values": name, "shape": entry.shape} for name, entry in entries.items()]
     return Header({"kind": "record", "keys": list(entries), "fields": fields}, entries)
 
@@ -87,19 +88,19 @@ def _parse_entry(name: str, entry: object, base: int) -> Entry:
     offsets = member(entry, "data_offsets", list)
     if len(shape) > MAX_AXES + 1 or len(offsets) != 2 or not all(map(is_size, shape + offsets)):
         raise FormatError(f"corrupt buffer: {name!r} has a bad shape or bad offsets")
-    if code == "F4" and shape and shape[-1] % 2 == 0:  # PyTorch counts these in pairs
-        dtype, shape = torch.float4_e2m1fn_x2, [*shape[:-1], shape[-1] // 2]
-    elif code in TORCH_DTYPES:
-        dtype = TORCH_DTYPES[code]
-    else:
+    if code not in TORCH_DTYPES:
         raise FormatError(f"{name!r} has the unsupported dtype {code!r:.20}")
+    if (dtype := TORCH_DTYPES[code]) is FP4:
+        if not shape or shape[-1] % 2:
+            raise FormatError(f"{name!r} has the shape {shape}, but PyTorch holds F4 values only in pairs")
+        shape = [*shape[:-1], shape[-1] // 2]
     start, stop = offsets
     if stop - start != math.prod(shape) * dtype.itemsize:
         raise FormatError(f"corrupt buffer: {name!r} has the wrong size for its shape")
     return Entry(dtype, shape, slice(base + start, base + stop))
 
 
-def _parse_object(text: bytes | str) -> dict[str, Any]:
+def parse_object(text: bytes | str) -> dict[str, Any]:
     try:
         value = json.loads(text.decode() if isinstance(text, bytes) else text)
     except (ValueError, RecursionError) as error:

@@ -35,8 +35,8 @@ class DataLoader(data.DataLoader[T_co]):
     def __iter__(self) -> Any:
         if not (self.num_workers and IS_SUPPORTED):
             return super().__iter__()
-        collate_fn, pins = self.collate_fn, self.pin_memory and torch.accelerator.is_available()
-        self.collate_fn = _Courier(collate_fn, patience=(self.prefetch_factor or 0) + 16, pins=pins)
+        collate_fn = self.collate_fn
+        self.collate_fn = _Courier(collate_fn, patience=(self.prefetch_factor or 0) + 16)
         try:
             return super().__iter__()
         finally:
@@ -48,8 +48,8 @@ class _Courier:
 
     originals: ClassVar["weakref.WeakValueDictionary[bytes, _Courier]"] = weakref.WeakValueDictionary()
 
-    def __init__(self, collate_fn: Callable[[Any], Any], patience: int, pins: bool) -> None:
-        self.collate_fn, self.pins = collate_fn, pins
+    def __init__(self, collate_fn: Callable[[Any], Any], patience: int) -> None:
+        self.collate_fn = collate_fn
         self.key, self.pool, self.reader = os.urandom(8), Pool(patience), Reader()
         self.originals[self.key] = self
 
@@ -87,6 +87,7 @@ class _Shipment:
         first = rows[0]
         if not _parcel.is_plain(first):
             return None
+        _parcel.check_tensors(rows)
         shape, size = (len(rows), *first.shape), len(rows) * first.numel() * first.itemsize
         if size < MIN_SHARED_BYTES:
             return torch.stack(rows, out=first.new_empty(shape))
@@ -105,8 +106,11 @@ def _label(store: Segment | Tensor) -> Any:
     if isinstance(store, Tensor):
         return store.numpy().tobytes()
     # There is one reader, and it keeps its mappings. Passing a descriptor takes a connection of its own.
-    is_new, store.is_known_to_reader = not store.is_known_to_reader, True
-    return store.ticket(), reduction.DupFd(store.descriptor) if is_new else None
+    if not store.close_descriptor.alive:
+        return store.ticket(), None
+    duplicate = reduction.DupFd(store.descriptor)
+    store.close_descriptor()
+    return store.ticket(), duplicate
 
 
 def _deliver(key: bytes, parcel: Any, labels: list[Any]) -> Any:
@@ -116,8 +120,7 @@ def _deliver(key: bytes, parcel: Any, labels: list[Any]) -> Any:
     stores = [
         _copied(label) if isinstance(label, bytes) else _opened(courier.reader, *label) for label in labels
     ]
-    # With pinning, this runs in torch's pinning thread, which then finds each tensor pinned already.
-    return _parcel.unwrap(parcel, [store.pin_memory() for store in stores] if courier.pins else stores)
+    return _parcel.unwrap(parcel, stores)
 
 
 def _copied(content: bytes) -> Tensor:

@@ -17,7 +17,7 @@ from ._ragged import Column, jagged_axis, split_jagged
 from ._records import Record, rebuild
 from ._regions import allocate_bytes
 from ._rows import Rows, as_path, take_rows
-from ._views import tensor_over
+from ._views import Cutter, tensor_over
 from ._writer import check_bytes
 
 
@@ -87,7 +87,7 @@ class Packed:
         >>> pack({"ids": [torch.arange(3), torch.arange(1)]}).padded("ids", value=-1).tolist()
         [[0, 1, 2], [0, -1, -1]]
         """
-        rows = self._ragged_field(self._decoder(), field)
+        rows = self._ragged_field(self._decoder(is_private=True), field)
         if isinstance(rows, Column):
             return rows.padded(value)
         (values, offsets), axis = split_jagged(rows), jagged_axis(rows)
@@ -98,14 +98,18 @@ class Packed:
         return f"Packed({len(self.buffer)} bytes on {self.buffer.device})"
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Packed, (self.buffer,)
+        buffer = self.buffer
+        if buffer.untyped_storage().nbytes() > len(buffer):  # The rest may hold earlier batches.
+            buffer = Cutter(buffer).tensor(0, torch.uint8, buffer.shape)
+        return Packed, (buffer,)
 
     @cached_property
     def _header(self) -> Header:
+        check_bytes(self.buffer, "the buffer")  # Its owner may have freed it since.
         return read_header(lambda span: self.buffer[span].cpu().numpy().tobytes(), len(self.buffer))
 
-    def _decoder(self, build: Callable[[Record], Any] = rebuild) -> Decoder:
-        return Decoder(self.buffer, self._header, self._offsets, build)
+    def _decoder(self, build: Callable[[Record], Any] = rebuild, is_private: bool = False) -> Decoder:
+        return Decoder(self.buffer, self._header, self._offsets, build, is_private)
 
     def _moved(self, buffer: Tensor) -> "Packed":
         if buffer is self.buffer:
@@ -148,7 +152,9 @@ def pack(batch: object, out: Tensor | None = None) -> Packed:
 
 
 def unpack(packed: Any) -> Any:
-    """Return the batch in a `Packed`, a uint8 tensor or anything bytes-like. Its tensors are views.
+    """Return the batch in a `Packed`, a uint8 tensor or anything bytes-like.
+
+    Its tensors share the buffer's memory if that is ordinary host memory, and each field has its own storage.
 
     Raises:
         FormatError: If the buffer is truncated, corrupt or from a newer release.
@@ -159,7 +165,7 @@ def unpack(packed: Any) -> Any:
 
 def unpack_to_repack(packed: Packed, fields: Iterable[Hashable] | None = None, uncut: bool = False) -> Any:
     """Unpack some fields, leaving records in pieces so that their types survive without being registered."""
-    decoder, root = packed._decoder(lambda record: record), packed._header.structure
+    decoder, root = packed._decoder(lambda record: record, is_private=True), packed._header.structure
     if fields is None:
         is_record = member(root, "kind", str) == "record"
         return (decoder.records(root, 1, 1, uncut=uncut) if is_record else decoder.column(root, 1))[0]
@@ -173,7 +179,10 @@ def unpack_to_repack(packed: Packed, fields: Iterable[Hashable] | None = None, u
 
 
 def as_packed(batch: object) -> Packed:
-    return batch if isinstance(batch, Packed) else pack(batch)
+    if not isinstance(batch, Packed):
+        return pack(batch)
+    check_bytes(batch.buffer, "the buffer")
+    return batch
 
 
 def _adopt(data: Any) -> tuple[Tensor, Header]:

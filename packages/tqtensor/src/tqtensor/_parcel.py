@@ -7,6 +7,7 @@ import io
 import pickle
 from collections.abc import Callable
 from functools import partial
+from itertools import repeat
 from multiprocessing.reduction import ForkingPickler
 from typing import Any, NamedTuple
 
@@ -15,7 +16,9 @@ import torch
 from torch import Tensor
 
 from ._format import DTYPE_CODES
-from ._ragged import Column, Sizes, join_rows, shapes_of
+from ._ragged import Sizes, join_rows, offsets_of, shapes_of
+from ._readable import check_readable
+from ._views import tensor_at
 
 Allocate = Callable[[int], tuple[int, Tensor]]
 
@@ -41,6 +44,7 @@ def wrap(batch: object, stored: dict[int, tuple[int, Tensor]], allocate: Allocat
         if isinstance(key, int):
             number = stored[key][0]
         else:
+            check_tensors(rows)
             number, raw = allocate(int(shapes.prod(1).sum()) * dtype.itemsize)
             if len(raw):
                 join_rows(rows, shapes, raw.view(dtype))
@@ -48,16 +52,26 @@ def wrap(batch: object, stored: dict[int, tuple[int, Tensor]], allocate: Allocat
     return Parcel(file.getvalue(), columns)
 
 
+def check_tensors(rows: list[Tensor]) -> None:
+    check_readable(rows, lambda _: "a tensor of the batch")
+
+
 def unwrap(parcel: Parcel, stores: list[Tensor]) -> Any:
     unpickler = _Restorer(io.BytesIO(parcel.skeleton))
     unpickler.columns = [
-        Column(stores[at].view(dtype), shapes).rows() for at, dtype, shapes in parcel.columns
+        _rows(stores[at].numpy().data, dtype, shapes) for at, dtype, shapes in parcel.columns
     ]
     return unpickler.load()
 
 
+def _rows(memory: memoryview, dtype: torch.dtype, shapes: Sizes) -> list[Tensor]:
+    """Each has a storage of its own, since any of them may be a field."""
+    starts = (offsets_of(shapes.prod(1))[:-1] * dtype.itemsize).tolist()
+    return list(map(tensor_at, repeat(memory), starts, repeat(dtype), shapes.tolist()))
+
+
 def _restore(columns: list[list[Tensor]], column: int, row: int, form: Any) -> Any:
-    tensor = columns[column][row].data  # so that autograd does not tie it to its neighbours
+    tensor = columns[column][row]
     return tensor if form is None else tensor.numpy() if form == "array" else tensor.permute(form)
 
 

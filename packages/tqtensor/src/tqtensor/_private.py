@@ -7,6 +7,24 @@ import torch
 from torch import Tensor
 from torch.utils.data._utils import collate
 
+CAN_SWAP_MEMORY = hasattr(torch.UntypedStorage, "_swap_data_ptr_")  # from torch 2.12
+
+
+def swap_memory(first: Any, second: Any) -> None:
+    """Exchange two storages' memory. Nothing public takes memory from its storage without freeing it."""
+    first._swap_data_ptr_(second)
+
+
+def is_wrapper(cls: type) -> bool:
+    """Whether a tensor subclass runs its ops itself, so that its memory need not hold its values."""
+    return issubclass(cls, Tensor) and cls.__torch_dispatch__ is not Tensor.__torch_dispatch__
+
+
+def wrapped_tensors(wrapper: Any) -> list[Tensor]:
+    """The tensors inside a wrapper, if it lists them as it would for torch.compile."""
+    names = wrapper.__tensor_flatten__()[0] if hasattr(wrapper, "__tensor_flatten__") else []
+    return [inner for name in names if isinstance(inner := getattr(wrapper, name), Tensor)]
+
 
 def collate_with(samples: Any, stack: Callable[[list[Tensor]], Tensor | None]) -> Any:
     """`default_collate`, with `stack` first asked for each field of tensors.

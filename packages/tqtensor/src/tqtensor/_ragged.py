@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ._regions import allocate_bytes, view_as
+from ._regions import allocate_bytes
 
 Sizes = np.ndarray[Any, np.dtype[np.int64]]
 
@@ -69,7 +69,7 @@ class Column:
         if not self.values.numel():
             return self.values.new_full(shape, value)
         raw = allocate_bytes(math.prod(shape) * dtype.itemsize, device)
-        out = view_as(raw, dtype).view(shape).fill_(value)
+        out = raw.view(dtype).view(shape).fill_(value)
         if not longest or any(ragged_axes(self.shapes)):
             for padded, row in zip(out, self.rows(), strict=True):
                 padded[tuple(map(slice, row.shape))] = row

@@ -18,7 +18,8 @@ def compute_stride(shape: Sequence[int]) -> tuple[int, ...]:
     >>> compute_stride((4, 5, 6))
     (30, 6, 1)
     """
-    return dense_strides([max(size, 1) for size in _sizes(shape)])
+    sizes = [max(size, 1) for size in _sizes(shape)]
+    return (*accumulate(sizes[:0:-1], operator.mul, initial=1),)[::-1] if sizes else ()
 
 
 def get_nbytes(dtypes: Sequence[torch.dtype], shapes: Sequence[Sequence[int]]) -> list[int]:
@@ -73,7 +74,7 @@ def allocate_empty_tensors(
     tensors = [
         regions[dtype].as_strided(shape, strides[shape], (offsets[dtype] + start) // dtype.itemsize).data
         for dtype, shape, start in zip(dtypes, tuples, starts, strict=True)
-    ]  # .data is as in view_as
+    ]  # .data has its own version counter, or a write to one tensor would fail backward through the others.
     ptrs = [bases[dtype] + start for dtype, start in zip(dtypes, starts, strict=True)]
     return tensors, ptrs, list(bases.values()), list(sizes.values())
 
@@ -105,16 +106,6 @@ def allocate_bytes(size: int, device: torch.device, alignment: int = 64, pin_mem
         return tensor_over(array[-array.ctypes.data % alignment :][:size])
     spare = torch.empty(size + alignment - 1, dtype=torch.uint8, device=device, pin_memory=pin_memory)
     return spare[-spare.data_ptr() % alignment :][:size]
-
-
-def view_as(raw: Tensor, dtype: torch.dtype) -> Tensor:
-    """Reinterpret aligned bytes as `dtype`."""
-    # .data has its own version counter, or a write to one tensor would fail backward through its neighbours.
-    return raw.view(dtype).data
-
-
-def dense_strides(shape: Sequence[int]) -> tuple[int, ...]:
-    return (*accumulate(shape[:0:-1], operator.mul, initial=1),)[::-1] if shape else ()
 
 
 def round_up(size: int, multiple: int) -> int:

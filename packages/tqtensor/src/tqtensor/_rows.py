@@ -10,6 +10,7 @@ from torch import Tensor
 
 from ._format import MAX_DEPTH
 from ._ragged import Column, Sizes, as_integers, is_jagged, jagged_axis, make_jagged, split_jagged
+from ._readable import require_readable
 from ._records import Record, as_record, pick
 
 Rows = slice | Sequence[int] | Tensor | np.ndarray[Any, Any]
@@ -18,7 +19,13 @@ Rows = slice | Sequence[int] | Tensor | np.ndarray[Any, Any]
 def count_rows(batch: object) -> int:
     """Return the number of rows, on which every field that has rows must agree."""
     paths: dict[int, str] = {}
-    _map_columns(batch, lambda column, path: paths.setdefault(_length(column), path))
+
+    def note(column: object, path: str) -> None:
+        if isinstance(column, Tensor):
+            require_readable(column, lambda _: path)
+        paths.setdefault(_length(column), path)
+
+    _map_columns(batch, note)
     if not paths:
         raise ValueError("the batch has no rows: it holds no list, tensor or array")
     if len(paths) > 1:
@@ -91,9 +98,10 @@ def _map_columns(batch: object, function: Callable[[Any, str], Any], count: int 
 
 def _resized(state: Any, count: int | None) -> Any:
     """Keep a TensorDict's batch size in step with its rows."""
-    if count is None or not isinstance(state, dict) or not state.get("batch_size"):
+    size = state.get("batch_size") if isinstance(state, dict) else None
+    if count is None or not isinstance(size, torch.Size) or not size:
         return state
-    return state | {"batch_size": torch.Size([count, *state["batch_size"][1:]])}
+    return state | {"batch_size": torch.Size([count, *size[1:]])}
 
 
 def _has_rows(value: object) -> bool:

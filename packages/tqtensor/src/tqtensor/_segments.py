@@ -6,6 +6,7 @@ that process ends. Its first bytes say whose turn it is. No lock is shared, so n
 
 import ctypes
 import errno
+import itertools
 import mmap
 import os
 import sys
@@ -27,6 +28,9 @@ _FREE, _SENT, _HELD = 0, 1, 2
 # Linux allows a process 65,530 mappings by default. Past this many, what is received is copied.
 MAX_MAPPINGS = 16_384
 _MAX_SEGMENTS = 320
+# Sending a segment again takes its descriptor. A process keeps this many for batches that readers hold, and
+# one more for each pool.
+_MAX_HELD = 32
 
 
 class Ticket(NamedTuple):
@@ -106,16 +110,19 @@ class Segment:
 
     def __init__(self, capacity: int) -> None:
         self.descriptor = _nameless_file()
-        weakref.finalize(self, os.close, self.descriptor).atexit = False
+        self.close_descriptor = weakref.finalize(self, os.close, self.descriptor)
+        self.close_descriptor.atexit = False
         os.fchmod(self.descriptor, 0o600)
         self.key, self.capacity = int.from_bytes(os.urandom(8)), capacity
-        self.last_turn = self.size = self._reserved = 0
-        self.is_known_to_reader = False
+        self.last_turn = self.last_taken = self.size = self._reserved = 0
         os.ftruncate(self.descriptor, capacity)
         self._mapping = _Mapping(self.descriptor, capacity)
 
     def is_free(self) -> bool:
         return self._mapping.flags[_STATE] == _FREE
+
+    def is_held(self) -> bool:
+        return self._mapping.flags[_STATE] == _HELD
 
     def claim(self, size: int) -> None:
         """Reserve the memory now: a write that found none would end the process with SIGBUS."""
@@ -160,12 +167,15 @@ class _PerProcess:
         self.instances.add(self)
 
     def reset(self) -> None:
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()  # The garbage collector may close a channel while this is held.
         self._entries: dict[int, Any] = {}
 
 
 class Pool(_PerProcess):
     """A writer's segments. One that has not come back within `patience` turns is left to its reader."""
+
+    _in_use: ClassVar["weakref.WeakValueDictionary[int, Pool]"] = weakref.WeakValueDictionary()
+    _clock = itertools.count()
 
     def __init__(self, patience: int) -> None:
         super().__init__()
@@ -189,18 +199,38 @@ class Pool(_PerProcess):
             # The latest first: it is the warmest, and the ones that are not needed get old.
             free = (s for s in reversed(self._entries.values()) if s.capacity == capacity and s.is_free())
             try:
-                segment: Segment = next(free, None) or Segment(capacity)
+                recycled = next(free, None)
+                segment: Segment = recycled or Segment(capacity)
                 segment.claim(size)
             except OSError as error:
                 raise OSError(
                     error.errno, f"cannot get {size} bytes of shared memory: {error.strerror}"
                 ) from None
-            segment.last_turn = self._turn
+            segment.last_turn, segment.last_taken = self._turn, next(self._clock)
             self._entries.pop(segment.key, None)
             self._entries[segment.key] = segment
+        if not recycled:
+            self._in_use[id(self)] = self
+            self._leave_oldest_to_readers()
         return segment
 
+    @classmethod
+    def _leave_oldest_to_readers(cls) -> None:
+        """Keep batches that are never let go from using up this process's descriptors."""
+        pools = [pool for reference in cls._in_use.valuerefs() if (pool := reference())]
+        held = [
+            (segment.last_taken, pool, segment)
+            for pool in pools
+            for segment in list(pool._entries.values())
+            if segment.is_held() and segment.close_descriptor.alive
+        ]
+        for _, pool, segment in sorted(held)[: -_MAX_HELD - len(pools)]:
+            with pool._lock:
+                pool._entries.pop(segment.key, None)
+                segment.retire()
+
     def close(self) -> None:
+        self._in_use.pop(id(self), None)
         with self._lock:
             while self._entries:
                 self._entries.popitem()[1].retire()

@@ -14,6 +14,7 @@ from torch import Tensor
 from ._overlap import Placement, bits, first_conflict, overlapping
 from ._packed import pack
 from ._private import copy_each
+from ._readable import PLAIN, has_no_address
 from ._regions import allocate_bytes
 from ._wire import Message, Wire
 
@@ -91,12 +92,12 @@ def _find_problem(state_dict: Any, bucket_bytes: int, is_written: bool) -> str:
     for key, value in state_dict.items():
         if type(key) is not str:
             return f"the key {key!r} is not a string"
-        if type(value) not in (Tensor, torch.nn.Parameter):
+        if type(value) not in PLAIN:
             remedy = ": pass its full_tensor() or to_local()" if hasattr(value, "to_local") else ""
             return f"{key!r} is a {type(value).__name__} and not a plain tensor{remedy}"
         if value.layout is not torch.strided or value.is_nested or value.is_quantized or value.is_meta:
             return f"{key!r} is sparse, nested, quantized or on the meta device"
-        if value.numel() and not value.data_ptr():
+        if has_no_address(value):
             return f"the memory of {key!r} has been freed"
         if is_written and not value.is_contiguous() and _is_expanded(value):
             return f"{key!r} is expanded, so its elements cannot be written"

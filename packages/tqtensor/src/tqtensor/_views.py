@@ -1,39 +1,90 @@
-"""Notes on a buffer's storage, which keep the views that were unpacked from it right.
+"""Tensors over parts of a buffer, each with a storage of its own.
 
-Each unpacked tensor has a version counter of its own, so autograd has to be told when the buffer is reused.
-And PyTorch moves a storage, freeing its memory, when any one of its tensors is sent to another process.
+`torch.save`, pickle and the libraries that look for tied weights all go by storages. Tensors that shared the
+buffer's would be saved with every other field, or dropped as aliases of one.
 """
 
+import ctypes
+import math
 import weakref
-from collections.abc import Callable
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-_ATTRIBUTE, _OWNER = "_tqtensor_views", "_tqtensor_owner"
+from ._private import CAN_SWAP_MEMORY, swap_memory
+
+# Notes on a buffer's storage: the tensors that were cut from it, and what keeps its memory alive.
+_WATCHED, _OWNER = "_tqtensor_views", "_tqtensor_owner"
 
 
 def tensor_over(array: np.ndarray[Any, Any]) -> Tensor:
-    """`torch.from_numpy`, with memory that outlasts a move of the storage, for the arrays that view it."""
+    """`torch.from_numpy`, with memory that outlasts a move of the storage, for whatever else views it."""
     tensor = torch.from_numpy(array)
     vars(tensor.untyped_storage())[_OWNER] = array
     return tensor
 
 
-def outlasts_a_move(buffer: Tensor) -> bool:
-    return _OWNER in vars(buffer.untyped_storage())
+def tensor_at(memory: memoryview, start: int, dtype: torch.dtype, shape: Sequence[int]) -> Tensor:
+    """A tensor whose storage is just its own bytes of `memory`, and keeps `memory` alive."""
+    size = math.prod(shape) * dtype.itemsize
+    if not size:
+        return torch.empty(shape, dtype=dtype, device="cpu")
+    flat = torch.frombuffer(memory[start : start + size], dtype=dtype)
+    return flat if len(shape) == 1 else flat.resize_(shape)
 
 
-def watcher(buffer: Tensor) -> Callable[[Tensor], Tensor]:
-    """Return a function that notes a view of `buffer`, and returns it."""
-    notes = vars(buffer.untyped_storage())
-    views = notes[_ATTRIBUTE] = notes.get(_ATTRIBUTE) or _Views()
-    return views.add
+class Cutter:
+    """Cuts tensors and arrays from a buffer. `is_private` ones never reach a user, so any view will do."""
+
+    def __init__(self, buffer: Tensor, is_private: bool = False) -> None:
+        self._buffer, self._is_private = buffer, is_private
+        self._address = buffer.data_ptr()
+        self._host = buffer.numpy() if buffer.is_cpu else None  # which also forbids resizing the buffer
+        notes = vars(buffer.untyped_storage())
+        self._watched = notes.get(_WATCHED) or notes.setdefault(_WATCHED, _Watched())
+        self._memory = self._host.data if self._host is not None and _can_lend(buffer) else None
+
+    def tensor(self, start: int, dtype: torch.dtype, shape: Sequence[int]) -> Tensor:
+        is_aligned = not (self._address + start) % dtype.itemsize  # other writers need not align
+        if is_aligned and self._memory is not None:
+            return self._watched.add(tensor_at(self._memory, start, dtype, shape))
+        raw = self._buffer[start : start + math.prod(shape) * dtype.itemsize]
+        if self._is_private and is_aligned and not raw.storage_offset() % dtype.itemsize:
+            return raw.view(dtype).view(shape)
+        pins = self._memory is None and self._buffer.is_pinned()
+        copy = torch.empty(shape, dtype=dtype, device=raw.device, pin_memory=pins)
+        copy.view(-1).view(torch.uint8).copy_(raw)
+        return copy
+
+    def array(self, span: slice) -> np.ndarray[Any, Any]:
+        if self._host is None:
+            return self._buffer[span].cpu().numpy()
+        return self._host[span] if self._is_private or self._memory is not None else self._host[span].copy()
 
 
-class _Views:
+def _can_lend(buffer: Tensor) -> bool:
+    """Whether other storages may point into this host buffer, after making that safe where it can be.
+
+    PyTorch moves a storage, freeing its memory, when one of its tensors is sent to another process. And as
+    with device memory, it sees that pinned memory is still being copied only through the first storage.
+    """
+    storage = buffer.untyped_storage()
+    if _OWNER in vars(storage) or storage.is_shared():
+        return True
+    if buffer.is_pinned():  # Asked last, since it may call a driver that a forked child cannot use.
+        return False
+    if CAN_SWAP_MEMORY:
+        alias = (ctypes.c_uint8 * storage.nbytes()).from_address(storage.data_ptr())
+        owner = torch.frombuffer(alias, dtype=torch.uint8).untyped_storage()
+        if vars(storage).setdefault(_OWNER, owner) is owner:  # and not another thread's
+            swap_memory(storage, owner)
+    return CAN_SWAP_MEMORY
+
+
+class _Watched:
     """Like a WeakSet, at a fifth of the cost of adding."""
 
     def __init__(self) -> None:
@@ -49,8 +100,9 @@ class _Views:
 
 
 def mark_overwritten(buffer: Tensor) -> None:
+    """Tell autograd that the buffer is reused, since each tensor cut from it counts only its own writes."""
     start, stop = buffer.data_ptr(), buffer.data_ptr() + len(buffer)
-    noted = vars(buffer.untyped_storage()).get(_ATTRIBUTE)
+    noted = vars(buffer.untyped_storage()).get(_WATCHED)
     views = [reference() for reference in noted.references] if noted else []
     torch.autograd.graph.increment_version(
         [view for view in views if view is not None and start - view.nbytes < view.data_ptr() < stop]

@@ -15,16 +15,20 @@ from ._devices import CPU
 from ._format import (
     ALIGNMENT,
     DTYPE_CODES,
+    FIRST_VERSION,
+    FP4,
     MAX_HEADER_BYTES,
     METADATA,
+    SECOND_VERSION,
     STRUCTURE_KEY,
-    VERSION,
     VERSION_KEY,
     DType,
     Node,
 )
 from ._overlap import extent
+from ._private import is_wrapper
 from ._ragged import Sizes, join_rows
+from ._readable import why_unreadable
 from ._regions import round_up
 from ._views import mark_overwritten
 
@@ -48,6 +52,8 @@ class _Source:
     def describe(self, start: int) -> dict[str, Any]:
         code = DTYPE_CODES.get(self.dtype)
         shape = self.shape if code else [*self.shape, self.dtype.itemsize]
+        if self.dtype is FP4:
+            shape = [*shape[:-1], 2 * math.prod(shape[-1:])]
         return {"dtype": code or "U8", "shape": shape, "data_offsets": [start, start + self.nbytes]}
 
     def address(self) -> int:
@@ -89,15 +95,19 @@ class Writer:
     def __init__(self) -> None:
         self._sources: dict[str, _Source] = {}
         self._device = CPU
+        self.version = FIRST_VERSION
 
     def add(self, name: str, parts: list[Any], shape: list[int], shapes: Sizes = _NO_SHAPES) -> str:
         """Add an entry, and return the name that it got. Several tensors need their `shapes`."""
-        name = name.encode(errors="replace").decode()  # safetensors refuses lone surrogates
+        if not name.isascii():
+            name = name.encode(errors="replace").decode()  # safetensors refuses lone surrogates
         while name in self._sources or name == METADATA:
             name = f"{name}~{len(self._sources)}"
         first = parts[0]
         if isinstance(first, Tensor) and not first.is_cpu and self._device.type == "cpu":
             self._device = first.device
+        if first.dtype is FP4:
+            self.version = SECOND_VERSION
         self._sources[name] = _Source(
             parts, first.dtype, shape, math.prod(shape) * first.dtype.itemsize, shapes
         )
@@ -107,7 +117,7 @@ class Writer:
         return self.add(name, [array], list(array.shape))
 
     def write(self, structure: Node, out: Tensor | Allocate) -> Tensor:
-        header: dict[str, Any] = {METADATA: {VERSION_KEY: VERSION, STRUCTURE_KEY: _dumps(structure)}}
+        header: dict[str, Any] = {METADATA: {VERSION_KEY: self.version, STRUCTURE_KEY: _dumps(structure)}}
         size = 0
         # safetensors allows no gaps, so entries are aligned by writing those with the roundest sizes first.
         for name in sorted(self._sources, key=lambda name: -math.gcd(self._sources[name].nbytes, ALIGNMENT)):
@@ -153,6 +163,8 @@ def check_bytes(tensor: Tensor, name: str) -> None:
             f"{name} must be a contiguous 1-D uint8 tensor, "
             f"not {tensor.dtype} of shape {tuple(tensor.shape)} and strides {tensor.stride()}"
         )
+    if reason := "it is a wrapper subclass" if is_wrapper(type(tensor)) else why_unreadable(tensor):
+        raise ValueError(f"{name} must have memory, but {reason}")
 
 
 def _frame(header: dict[str, Any]) -> bytes:
