@@ -52,6 +52,9 @@ class Pipeline(torch.autograd.Function):
         recorder, arguments = Recorder(), inputs[: 1 + len(call.wiring.inputs)]
         with node.autocast.applied():
             outputs = _forward(call, inputs[0], arguments[1:], recorder)
+        for index, output in enumerate(outputs):
+            if base_of(output) is not output:
+                outputs[index] = _writable(output, inputs)
         intermediates = _intermediates(call, recorder, known=(*inputs, *outputs))
 
         # Asking which gradients are wanted costs more than a small product, but a user's op may store them.
@@ -70,8 +73,6 @@ class Pipeline(torch.autograd.Function):
             constant = {wire for wires in call.wiring.writes[: call.plan.backward_start] for wire in wires}
             extras = zip(call.wiring.outputs, outputs[1:], strict=True)
             node.mark_non_differentiable(*(extra for wire, extra in extras if wire in constant))
-        if base_of(outputs[0]) is not outputs[0]:
-            outputs[0] = _writable(outputs[0], [*arguments, *outputs[1:]])
         return (*outputs, *intermediates.values())
 
     @staticmethod
@@ -134,8 +135,8 @@ def _forward(call: Invocation, x: Tensor, extra_inputs: Sequence[Tensor], record
 
     outputs = [plain(x)]
     for wire in wiring.outputs:
-        # One tensor can have only one place among a node's outputs.
-        repeated = any(wires[wire] is output for output in outputs)
+        # Autograd could not follow a write to one of a node's outputs into another.
+        repeated = any(base_of(wires[wire]) is base_of(output) for output in outputs)
         outputs.append(wires[wire].clone() if repeated else wires[wire])
     return outputs
 
@@ -215,5 +216,14 @@ def _backward(
         if start in grad_intermediates:
             grad = grad_intermediates[start] if grad is None else grad + grad_intermediates[start]
 
-    grad_extra = [wires.get(wire) for wire in wiring.inputs]
-    return (None, plain(grad), *grad_extra, *[gradient for group in grad_parameters for gradient in group])
+    grads = [plain(grad), *map(wires.get, wiring.inputs), *[g for group in grad_parameters for g in group]]
+    return (None, *(_apart(grads) if wiring.inputs or plan.has_users_code else grads))
+
+
+def _apart(grads: Sequence[Tensor | None]) -> list[Tensor | None]:
+    """Autograd notices one tensor that is returned twice, but would make two views of it two `.grad`s."""
+    first: dict[int, Tensor] = {}
+    return [
+        grad if grad is None or first.setdefault(id(base_of(grad)), grad) is grad else grad.clone()
+        for grad in grads
+    ]
