@@ -11,6 +11,7 @@ import torch
 from opfuser_testing import (
     F64,
     WIDTH,
+    Lambda,
     assert_same,
     blocks,
     count_nodes,
@@ -86,11 +87,12 @@ def test_autocast_cache_is_left_clean():
 
 
 @pytest.mark.parametrize("reentrant", [False, True])
-def test_checkpointing_with_dropout(models, reentrant, monkeypatch):
-    monkeypatch.setattr("opfuser._tiled.MIN_TILE_TOKENS", 15)  # One tile, to draw torch.nn's numbers.
-    x, found = sample(), []
-    for model, lib in zip(models, (ops, nn), strict=True):
-        model.insert(0, lib.Dropout(0.5))
+def test_checkpointing_with_dropout(models, reentrant):
+    (fused, plain), x, found = models, sample(), []
+    fused.insert(0, ops.Dropout(0.5))
+    torch.manual_seed(1)
+    mask = fused[:1].append(ops.ConstantScale(1))(torch.ones_like(x))  # Tiles draw their own numbers.
+    for model in fused, plain.insert(0, Lambda(lambda x: x * mask)):
         torch.manual_seed(1)
         loss_of(checkpoint(model, x, use_reentrant=reentrant)).backward()
         found.append([x.grad, *(p.grad for p in model.parameters())])

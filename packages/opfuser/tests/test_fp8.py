@@ -84,10 +84,14 @@ def test_delayed_scaling_follows_its_history():
         ops.Linear(16, 16, bias=False),
         [],
     )
-    for size in 1, 9, 0.5, 0.1, 1:
+    for size in 1, 1.2, 9, 2, 0.1, 0.1, 0.1, 1:
         x, grad, weight = size * sample(4, 16, dtype=F32), torch.randn(4, 16) / size, linear.weight.detach()
         y = under(recipe, linear)(x)
-        maxima = 2 * torch.stack(seen[-2:]).amax(0) if seen else (None,) * 3
+        own = torch.stack([t.detach().abs().max() for t in (x, weight, grad)])
+        earlier = torch.stack(seen[-2:]).amax(0) if seen else 0 * own
+        maxima = [
+            2 * old if old / 16 <= new <= 2 * old else new for old, new in zip(earlier, own, strict=True)
+        ]
         expected = modelled(x.detach(), weight, grad, maxima=maxima)
         assert_close(
             (y, *torch.autograd.grad(y, [x, linear.weight], grad)),
@@ -96,7 +100,7 @@ def test_delayed_scaling_follows_its_history():
             rtol=1e-5,
             atol=1e-4,
         )
-        seen.append(torch.stack([t.detach().abs().max() for t in (x, weight, grad)]))
+        seen.append(own)
     assert_close(linear.amax_history, torch.stack(seen[:-3:-1], 1))
 
 
@@ -106,6 +110,10 @@ def block(recompute="cheap"):
     return randomize(
         ops.Sequential(ops.Residual(*body), ops.Residual(ops.Linear(16, 16)), recompute=recompute)
     )
+
+
+def histories(model):
+    return [layer.amax_history for layer in model.modules() if hasattr(layer, "amax_history")]
 
 
 def train(model, recipe, call=None, steps=range(3)):
@@ -118,7 +126,7 @@ def train(model, recipe, call=None, steps=range(3)):
         loss_of(tuple(outputs)).backward()
         found.append((outputs, [parameter.grad for parameter in model.parameters()]))
         model.zero_grad()
-    return found, model.state_dict()
+    return found, histories(model)
 
 
 @recipes
@@ -200,25 +208,25 @@ def test_a_checkpointed_call_from_before_any_fp8_is_repeated_without_it(make, re
 
 
 def test_tiles_share_their_scales_and_one_entry_of_history(monkeypatch):
-    recipe, model, x = ops.DelayedScaling(amax_history_len=4), block(), sample(64, 16, dtype=F32)
+    recipe, model, x = ops.DelayedScaling(amax_history_len=4, margin=1), block(), sample(64, 16, dtype=F32)
     results(model, x, call=under(recipe, model))
     tiled = copy.deepcopy(model)
     tiled.recompute = "tiled"
-    found = [(results(each, x, call=under(recipe, each)), each.state_dict()) for each in (tiled, model)]
+    found = [(results(each, x, call=under(recipe, each)), histories(each)) for each in (tiled, model)]
     assert_close(*found, rtol=1e-4, atol=1e-4)
 
 
 def test_resuming_is_exact_and_other_checkpoints_load():
     recipe, model, resumed = RECIPES[2], block(), block()
-    torch.save(train(model, recipe, steps=[5, 0])[1], file := io.BytesIO())
+    train(model, recipe, steps=[5, 0])
+    torch.save(model.state_dict(), file := io.BytesIO())
     resumed.load_state_dict(torch.load(io.BytesIO(file.getvalue()), weights_only=True))
     assert_close(train(resumed, recipe), train(model, recipe), rtol=0, atol=0)
     model.load_state_dict(block().state_dict())
     assert_close(train(model, recipe), train(block(), recipe), rtol=0, atol=0)
     model[1][0].reset_parameters()
     assert not model[1][0].amax_history.any()
-    ops.add_histories(fresh := block(), recipe)
-    assert list(fresh.state_dict()) == list(model.state_dict())
+    assert list(block().state_dict()) == list(model.state_dict())
 
 
 def test_evaluation_and_explain_leave_the_history():
@@ -227,7 +235,7 @@ def test_evaluation_and_explain_leave_the_history():
     with ops.autocast(recipe=recipe):
         table = model.explain(100 * x)
         model.eval()(100 * x).sum().backward()
-    assert_close(model.state_dict(), before, rtol=0, atol=0)
+    assert_close(histories(model), before, rtol=0, atol=0)
     assert "FP8, padded" in table
 
 

@@ -28,6 +28,14 @@ def test_members_keeps_repeats():
     assert _private.members(nn.Sequential(layer, layer)) == [layer, layer]
 
 
+def test_state_dict_key():
+    from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
+
+    for model in (linear := nn.Linear(1, 1, bias=False)), nn.Sequential(checkpoint_wrapper(linear)):
+        (name,) = (name for name, module in model.named_modules() if module is linear)
+        assert [_private.state_dict_key(name, "weight")] == list(model.state_dict())
+
+
 def test_in_transform():
     assert not _private.in_transform()
     assert torch.func.grad(lambda x: x * _private.in_transform())(torch.tensor(2.0)) == 1

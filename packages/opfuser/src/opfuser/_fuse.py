@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from ._containers import Sequential
 from ._fp8 import scope
+from ._fp8.history import enrol
 from ._layout import Call, why_called
 from ._modes import PLAIN_TYPES, _is_graph_capturing, autocast_dtype, is_dense
 from ._ops.activation import GELU, ReLU, SiLU
@@ -50,6 +51,9 @@ def fuse(model: Model, *, recompute: Recompute = DEFAULT_RECOMPUTE) -> Model:
             kind: Any = type(module)
             module.__class__ = _fused_class(kind)
             module.__dict__.update(recompute=recompute, _runner=Runner())
+            for layer in module:
+                if type(layer) is nn.Linear:
+                    enrol(layer)
     return model
 
 

@@ -5,7 +5,7 @@ from itertools import pairwise
 from typing import NamedTuple
 
 from ._registry import FusionFunction, Fusions, encloses_skip
-from ._steps import basic_ops_of
+from ._steps import basic_ops_of, is_built_in
 from .op import BasicOperation, FusedOperation, FusibleOperation
 
 
@@ -86,7 +86,7 @@ def _steps(ops: Sequence[FusibleOperation], start: int) -> list[Step]:
     steps = []
     for op in ops:
         members = basic_ops_of(op)
-        is_users = not all(type(each).__module__.startswith("opfuser.") for each in (op, *members))
+        is_users = not all(map(is_built_in, (op, *members)))
         steps.append(Step(op, start, start + len(members), is_users))
         start = steps[-1].stop
     return steps

@@ -32,6 +32,11 @@ def members(container: nn.Module) -> list[nn.Module]:
     return [child for child in container._modules.values() if child is not None]
 
 
+def state_dict_key(module_name: str, name: str) -> str:
+    """`checkpoint_wrapper` has its child in the module's name, and leaves it out of the state dict."""
+    return f"{module_name}.{name}".lstrip(".").replace("_checkpoint_wrapped_module.", "")
+
+
 def in_transform() -> bool:
     """Whether torch.func, forward mode or torch.jit.trace is running. The first two have no public query."""
     return (

@@ -14,6 +14,10 @@ def basic_ops_of(op: FusibleOperation) -> Sequence[BasicOperation]:
     return (op,) if isinstance(op, BasicOperation) else op.basic_ops  # type: ignore[return-value]
 
 
+def is_built_in(op: FusibleOperation) -> bool:
+    return type(op).__module__.startswith("opfuser.")
+
+
 def new_context(
     parameters: Sequence[Tensor],
     input_requires_grad: bool,

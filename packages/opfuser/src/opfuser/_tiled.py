@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import islice
 from typing import Any
 
@@ -15,9 +15,14 @@ from ._fp8.scope import Quantizers, expect_gradients
 from ._memory import add_into, empty
 from ._modes import PLAIN_TYPES, Autocast
 from ._ops.derive import fresh_leaf
+from ._ops.simple import Dropout
 from ._private import Binding, bindings, is_wanted, rebound
 from ._product import as_matrix
+from ._random import generator_for, new_seed
+from ._registry import has_users_fusions
 from ._segment import Kwargs, Segment
+from ._steps import is_built_in
+from .op import BasicOperation
 
 # A tile has as many tokens as they are wide, so that its activations take about the memory of the weights,
 # whose gradients every tile has to add to. It has at least these, to be worth a call.
@@ -55,6 +60,7 @@ class _Call:
     quantizers: dict[int, Quantizers]
     kwargs: Kwargs
     first_trained: int
+    generators: dict[int, torch.Generator | None] = field(default_factory=dict)
 
     def run(self, tensors: Sequence[Tensor], for_backward: bool) -> Sequence[Tensor]:
         """Run one tile of (input, *extra inputs, *parameters)."""
@@ -63,6 +69,8 @@ class _Call:
         parameters = [list(islice(rest, count)) for count in self.parameter_counts]
         invocation = self.segment.invocation(x, extra_inputs, parameters, self.quantizers, self.kwargs)
         invocation.contexts[-1].output_is_unused = for_backward
+        for position, generator in self.generators.items():
+            invocation.contexts[position].generator = generator
         return invocation.run(x, extra_inputs)
 
 
@@ -70,7 +78,8 @@ class _Tiled(torch.autograd.Function):
     @staticmethod
     def forward(node: Any, call: _Call, *tensors: Tensor) -> tuple[Tensor, ...]:
         x, wiring = tensors[0], call.segment.wiring
-        node.call, node.autocast, node.randomness = call, Autocast.of(x), _Randomness(x)
+        node.call, node.autocast, node.randomness = call, Autocast.of(x), _Randomness(call.segment.items, x)
+        call.generators = node.randomness.generators()
         node.owners = [op.owner for op in call.segment.items]
         node.bindings = bindings(node.owners) + _settings(node.owners)
         node.set_materialize_grads(False)
@@ -106,7 +115,8 @@ class _Tiled(torch.autograd.Function):
         tiles = tiles_of(tensors[0])
         for quantizers in node.call.quantizers.values():
             expect_gradients(quantizers)
-        with node.randomness.replayed(), node.autocast.applied(), rebound(node.bindings):
+        node.call.generators = node.randomness.generators()
+        with node.randomness.defaults_replayed(), node.autocast.applied(), rebound(node.bindings):
             for tile in tiles:
                 operands = [*(matrix[tile] for matrix in matrices), *tensors[count:]]
                 found = _gradients(
@@ -153,15 +163,34 @@ def _settings(roots: Sequence[nn.Module]) -> list[Binding]:
 
 
 class _Randomness:
-    """The generators' states before a forward pass, so that the backward pass drops the same elements."""
+    """Lets both passes draw the same numbers.
 
-    def __init__(self, x: Tensor) -> None:
-        self._cpu_state, self._device_type = torch.get_rng_state(), x.device.type
-        self._devices, self._states = ([], []) if x.is_cpu or x.is_meta else get_device_states(x)
+    Any thread can move PyTorch's default generators, so each operation that may draw gets one of its own.
+    """
+
+    def __init__(self, ops: Sequence[BasicOperation], x: Tensor) -> None:
+        self._device = x.device
+        self._seeds = {
+            position: new_seed(op.sequence_group)
+            for position, op in enumerate(ops)
+            if op.training and (op.p > 0 if isinstance(op, Dropout) else not is_built_in(op))
+        }
+        # A user's code may draw from the default ones all the same.
+        self._keeps_defaults = has_users_fusions() or not all(map(is_built_in, ops))
+        if self._keeps_defaults:
+            self._cpu_state = torch.get_rng_state()
+            self._devices, self._states = ([], []) if x.is_cpu or x.is_meta else get_device_states(x)
+
+    def generators(self) -> dict[int, torch.Generator | None]:
+        """For one pass, by the operation's position."""
+        return {position: generator_for(self._device, seed) for position, seed in self._seeds.items()}
 
     @contextmanager
-    def replayed(self) -> Iterator[None]:
-        with torch.random.fork_rng(self._devices, device_type=self._device_type):
+    def defaults_replayed(self) -> Iterator[None]:
+        if not self._keeps_defaults:
+            yield
+            return
+        with torch.random.fork_rng(self._devices, device_type=self._device.type):
             torch.set_rng_state(self._cpu_state)
-            set_device_states(self._devices, self._states, device_type=self._device_type)
+            set_device_states(self._devices, self._states, device_type=self._device.type)
             yield

@@ -6,6 +6,8 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor, nn
 
+from ._fp8.history import enrol
+
 Gradients = Sequence[Tensor | None]
 ForwardResult = tuple[Tensor, Sequence[Sequence[Tensor]]]
 BackwardResult = tuple[Tensor | None, Sequence[Gradients], Sequence[Gradients]]
@@ -27,6 +29,7 @@ class OperationContext:
         parameters: The operation's parameters in this call. Forward pass only.
         saved_tensors: What `save_for_backward` was given. Backward pass only.
         quantizers: Under FP8, the operation's "forward" and "backward" lists of quantizers. Otherwise None.
+        generator: What to draw random numbers from. It is None, PyTorch's default, unless the call is tiled.
         backend: What the operation ran on, for `explain`.
         input_is_kept: Whether saving the input costs nothing, because it is kept or recomputed anyway.
         output_is_unused: Whether only the output's shape and dtype will be read.
@@ -38,6 +41,7 @@ class OperationContext:
     input_is_kept = output_is_unused = owns_grad_output = False
     backend = "torch"
     quantizers: Any = None
+    generator: torch.Generator | None = None
     parameters: Sequence[Tensor] = ()
     parameters_require_grad: Sequence[bool] = ()
     to_save: tuple[Tensor | None, ...] | None = None
@@ -163,6 +167,8 @@ class BasicOperation(FusibleOperation):
 
     def __init__(self) -> None:
         super().__init__()
+        if type(self).num_quantizers is not BasicOperation.num_quantizers:
+            enrol(self)
 
     def parts(self) -> Parts:
         return (self,), (), ()

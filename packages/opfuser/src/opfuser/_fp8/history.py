@@ -1,7 +1,11 @@
-"""The maxima that delayed scaling remembers: a buffer with a row for each quantizer, latest first."""
+"""The maxima that delayed scaling remembers: a tensor with a row for each quantizer, latest first.
 
-import weakref
-from typing import Any
+It is no buffer, since it describes one rank's tensors: DDP would overwrite it, `half()` would round it, and a
+model's state-dict keys would depend on whether it has run in FP8.
+"""
+
+import itertools
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -9,52 +13,78 @@ from torch import Tensor, nn
 
 NAME = "amax_history"
 
-# Which rows are known to hold a maximum, so that a step need not wait for the device to find out.
-_filled: "weakref.WeakKeyDictionary[nn.Module, set[int]]" = weakref.WeakKeyDictionary()
+# The ranks reduce a table of one size whatever they ran. Layers that are 8192 apart share their cells.
+TABLE_SIZE, CELLS_PER_LAYER = 1 << 16, 8
+
+_layers_built = itertools.count()
+
+
+class _Place:
+    """A layer's place in the order of building, which is all that ranks know each other's layers by."""
+
+    def __init__(self) -> None:
+        self.number = next(_layers_built)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Place, ()  # A copy is another layer.
+
+
+def enrol(module: nn.Module) -> None:
+    """Prepare a layer that may get a history, as it is built."""
+    if "_amax_place" not in vars(module):
+        vars(module)["_amax_place"] = _Place()
+        module.register_state_dict_post_hook(_after_saving)
+        module.register_load_state_dict_pre_hook(_before_loading)
 
 
 def history_of(module: nn.Module, rows: int, length: int, device: torch.device) -> Tensor:
-    """The module's history, made or resized as needed."""
+    """The module's history, made, moved or resized as needed."""
     old = getattr(module, NAME, None)
-    if old is None or (old.shape, old.dtype, old.device) != ((rows, length), torch.float32, device):
+    if old is None or (old.shape, old.device) != ((rows, length), device):
+        enrol(module)
         with torch.inference_mode(False):
             new = torch.zeros(rows, length, dtype=torch.float32, device=device)
             if old is not None and not old.is_meta:
-                new[:, : old.shape[1]] = old[:, :length].nan_to_num(0, 0)  # It may have been float16.
-        module.register_buffer(NAME, new)
-        accept_any_history(module)
-        _filled.pop(module, None)
+                new[:, : old.shape[1]] = old[:, :length]
+        setattr(module, NAME, new)
     return getattr(module, NAME)
 
 
 def forget_history(module: nn.Module) -> None:
-    _filled.pop(module, None)
     if hasattr(module, NAME):
         getattr(module, NAME).zero_()
 
 
-def is_filled(module: nn.Module, row: int) -> bool:
-    known = _filled.setdefault(module, set())
-    if row not in known and getattr(module, NAME)[row].any():
-        known.add(row)
-    return row in known
+def _after_saving(module: nn.Module, state_dict: Any, prefix: str, metadata: dict[str, Any]) -> None:
+    # `torch.save` keeps the metadata. It is on the CPU, since code that moves a state dict passes it over.
+    if (history := getattr(module, NAME, None)) is not None and not history.is_meta:
+        metadata[NAME] = history.to("cpu", copy=True)
 
 
-def accept_any_history(module: nn.Module) -> None:
-    """Let the module load a state dict with a history that it lacks, or without the one that it has."""
-    if not vars(module).get("_accepts_history"):
-        vars(module)["_accepts_history"] = True
-        module.register_load_state_dict_pre_hook(_before_loading)
+def _before_loading(
+    module: nn.Module, state_dict: dict[str, Any], prefix: str, metadata: dict[str, Any], *_: Any
+) -> None:
+    stored = state_dict.pop(prefix + NAME, metadata.get(NAME))
+    if stored is not None and not stored.is_meta:
+        history_of(module, len(stored), stored.shape[1], stored.device).copy_(stored)
+    elif any(key.startswith(prefix) for key in state_dict):
+        forget_history(module)
 
 
-def _before_loading(module: nn.Module, state_dict: dict[str, Any], prefix: str, *_: Any) -> None:
-    _filled.pop(module, None)
-    if (stored := state_dict.get(prefix + NAME)) is not None:
-        device = next(module.parameters(), stored).device
-        history_of(module, len(stored), stored.shape[1], device)
-    elif hasattr(module, NAME):
-        is_loaded = any(key.startswith(prefix) for key in state_dict)
-        state_dict[prefix + NAME] = getattr(module, NAME) * (not is_loaded)
+class Row(NamedTuple):
+    """One quantizer's part of a history."""
+
+    maxima: Tensor
+    place: tuple[int, int]  # the layer's, and the row's in its history
+
+
+def rows_of(module: nn.Module) -> list[Row]:
+    number = vars(module)["_amax_place"].number
+    return [Row(maxima, (number, index)) for index, maxima in enumerate(getattr(module, NAME).data)]
+
+
+def _cell(layer: int, row: int) -> int:
+    return (layer * CELLS_PER_LAYER + row) % TABLE_SIZE
 
 
 class Ledger:
@@ -62,20 +92,18 @@ class Ledger:
 
     def __init__(self, group: "dist.ProcessGroup | None") -> None:
         self._group = group
-        self._entries: dict[tuple[int, int], tuple[Tensor, Tensor]] = {}
+        self._entries: dict[tuple[int, int], tuple[Row, Tensor]] = {}
 
-    def record(self, history: Tensor, row: int, amax: Tensor) -> None:
-        amax = amax.nan_to_num(0, 0)  # One overflow must not spoil the next thousand steps.
-        if earlier := self._entries.get((id(history), row)):
-            amax = torch.maximum(amax, earlier[1])
-        self._entries[id(history), row] = history.data[row], amax
+    def record(self, row: Row, amax: Tensor) -> None:
+        amax, earlier = amax.nan_to_num(0, 0), self._entries.get(row.place)
+        self._entries[row.place] = row, amax if earlier is None else torch.maximum(amax, earlier[1])
 
     def commit(self) -> None:
         entries, self._entries = list(self._entries.values()), {}
-        maxima = [amax for _, amax in entries]
         if entries and self._group is not None:
-            dist.all_reduce(stacked := torch.stack(maxima), dist.ReduceOp.MAX, self._group)
-            maxima = list(stacked)
-        for (row, _), amax in zip(entries, maxima, strict=True):
+            table = entries[0][1].new_zeros(TABLE_SIZE)
+            entries = [(row, table[_cell(*row.place)].clamp_(min=amax)) for row, amax in entries]
+            dist.all_reduce(table, dist.ReduceOp.MAX, self._group)
+        for (maxima, _), amax in entries:
             # A zero says nothing of the next tensor's size, and would push out what does.
-            row.copy_(torch.where(amax > 0, torch.cat([amax.view(1), row[:-1]]), row))
+            maxima.copy_(torch.where(amax > 0, torch.cat([amax.view(1), maxima[:-1]]), maxima))

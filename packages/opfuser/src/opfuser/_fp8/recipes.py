@@ -26,7 +26,7 @@ class CurrentScaling(Recipe):
 
 @dataclass(frozen=True)
 class DelayedScaling(Recipe):
-    """Each tensor's scale comes from its largest magnitude in earlier steps, which saves a pass over it.
+    """Each tensor's scale comes from its largest magnitude in earlier steps, if that still suits it.
 
     Args:
         amax_history_len: How many steps are remembered.

@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor, nn
 
-from .._private import after_backward, in_function_forward, running_node
+from .._private import after_backward, in_function_forward, running_node, state_dict_key
 from .calls import CallLog
-from .history import Ledger, history_of, is_filled
+from .history import NAME, Ledger, Row, history_of, rows_of
 from .quantizer import QuantizedTensor, Quantizer, scale_for
 from .recipes import CurrentScaling, DelayedScaling, Recipe, format_for
 
@@ -20,6 +20,8 @@ if TYPE_CHECKING:
 
 Quantizers = dict[str, list[Quantizer]]
 MODES = ("forward", "backward")
+# A tensor that is this many times smaller than its history would lose too many small elements to that scale.
+MAX_SHRINKAGE = 16
 
 
 class _State(threading.local):
@@ -48,8 +50,8 @@ def autocast(
     Args:
         enabled: False turns FP8 off again within an outer block.
         recipe: `CurrentScaling()` by default.
-        amax_reduction_group: A process group whose ranks share the maxima of `DelayedScaling`. They must all
-            run the same operations.
+        amax_reduction_group: A process group whose ranks share the maxima of `DelayedScaling`. They must have
+            built their layers in the same order, and each must run at least one of them.
     """
     global _has_been_used
     if not isinstance(enabled, bool) or not isinstance(recipe, Recipe | None):
@@ -88,11 +90,12 @@ class Scope:
             made = [self.recipe.make_quantizer(*role) for role in roles]
         else:
             history = history_of(op.owner, len(roles), self.recipe.amax_history_len, device)
-            maxima, made = history.amax(1) * 2**self.recipe.margin, []
-            for row, (mode, _) in enumerate(roles):
-                # With no history yet, a tensor's own maximum is the best guess.
-                scale = scale_for(maxima[row], format_for(mode)) if is_filled(op.owner, row) else None
-                made.append(_Delayed(self, mode, scale, history if op.owner.training else None, row))
+            maxima = history.amax(1)
+            least, most = maxima / MAX_SHRINKAGE, maxima * 2**self.recipe.margin
+            made = [
+                _Delayed(self, mode, (least[index], most[index]), row if op.owner.training else None)
+                for index, ((mode, _), row) in enumerate(zip(roles, rows_of(op.owner), strict=True))
+            ]
         return {mode: [q for q, role in zip(made, roles, strict=True) if role[0] == mode] for mode in MODES}
 
     def expect_gradients(self) -> None:
@@ -108,32 +111,39 @@ class Scope:
 
 
 class _Delayed(Quantizer):
-    def __init__(
-        self, scope: Scope, mode: str, scale: Tensor | None, history: Tensor | None, row: int
-    ) -> None:
+    """Takes the history's scale for a tensor whose maximum is within `bounds`, and else the tensor's own.
+
+    This has to be checked before the cast. A spoiled cast would mislead the next layer's history, which would
+    then spoil the next step, and so on through the model.
+    """
+
+    def __init__(self, scope: Scope, mode: str, bounds: tuple[Tensor, Tensor], row: Row | None) -> None:
         super().__init__(format_for(mode))
-        self.scope, self._mode, self._scale, self._history, self._row = scope, mode, scale, history, row
+        self.scope, self._mode, self._bounds, self._row = scope, mode, bounds, row
 
     def __call__(self, x: Tensor) -> QuantizedTensor:
-        result = self.quantize(x, self._scale)
+        amax, (least, most) = _largest_magnitude(x), self._bounds
         is_backward = running_node() is not None
-        if (
-            self._history is not None
-            and result.amax is not None
-            and is_backward == (self._mode == "backward")
-        ):
+        if self._row is not None and is_backward == (self._mode == "backward"):
             if is_backward:
                 self.scope.expect_gradients()
-            (self.scope.backward if is_backward else self.scope.forward).record(
-                self._history, self._row, result.amax
-            )
-        return result
+            (self.scope.backward if is_backward else self.scope.forward).record(self._row, amax)
+        return self.quantize(
+            x, scale_for(torch.where(amax.clamp(least, most) == amax, most, amax), self.dtype)
+        )
 
 
-def add_histories(model: nn.Module, recipe: DelayedScaling) -> None:
-    """Give a model the buffers that its first step under `recipe` would.
+def _largest_magnitude(x: Tensor) -> Tensor:
+    if not x.numel():
+        return x.new_zeros((), dtype=torch.float32)
+    lowest, highest = torch.aminmax(x.detach())
+    return torch.maximum(highest, -lowest).float()
 
-    `torch.distributed.checkpoint` loads only the keys that a model has. `load_state_dict` needs no such help.
+
+def add_histories(model: nn.Module, recipe: DelayedScaling) -> dict[str, Tensor]:
+    """Make the histories that a first step under `recipe` would, and return all of them by state-dict key.
+
+    Add them to a state dict for a format that stores only its entries, such as `torch.distributed.checkpoint`.
     """
     for module in model.modules():
         ops = [op for part in module.parts() for op in part] if hasattr(module, "parts") else []  # type: ignore[operator]
@@ -141,6 +151,8 @@ def add_histories(model: nn.Module, recipe: DelayedScaling) -> None:
             if hasattr(op, "num_quantizers") and (rows := sum(map(op.num_quantizers, MODES))):
                 device = next(op.owner.parameters(), next(model.parameters())).device
                 history_of(op.owner, rows, recipe.amax_history_len, device)
+    layers = model.named_modules(remove_duplicate=False)
+    return {state_dict_key(name, NAME): getattr(m, NAME) for name, m in layers if NAME in vars(m)}
 
 
 def expect_gradients(quantizers: Quantizers) -> None:

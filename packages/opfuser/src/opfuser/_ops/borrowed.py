@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import nn
 
-from ..op import BasicOperation
+from ..op import BasicOperation, FusibleOperation
 
 
 class Borrowed(BasicOperation):
@@ -15,7 +15,7 @@ class Borrowed(BasicOperation):
     """
 
     def __init__(self, owner: nn.Module) -> None:
-        BasicOperation.__init__(self)
+        FusibleOperation.__init__(self)
         self._owner = weakref.ref(owner)
 
     @property

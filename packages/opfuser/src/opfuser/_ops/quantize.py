@@ -5,7 +5,6 @@ from typing import Any
 
 from torch import Tensor
 
-from .._fp8.history import accept_any_history
 from ..op import BasicOperation, Gradients, OperationContext
 
 
@@ -15,7 +14,6 @@ class Quantize(BasicOperation):
     def __init__(self, forward: bool = True, backward: bool = False) -> None:
         super().__init__()
         self._modes = {"forward": forward, "backward": backward}
-        accept_any_history(self)
 
     def parameter_tensors(self) -> Sequence[Tensor]:
         return ()

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .._random import generator_for, new_seed
 from ..op import BasicOperation, Gradients, OperationContext
 from .checks import check_fraction
 
@@ -97,15 +98,18 @@ class Dropout(_Simple):
         return f"p={self.p}"
 
     def op_forward(self, ctx: OperationContext, input_: Tensor, **kwargs: Any) -> Tensor:
-        p = self.p if self.training else 0
+        # `native_dropout` returns an empty input itself, and would give it a history.
+        p = self.p if self.training and input_.numel() else 0
         ctx.scale, ctx.recomputable = 0 if p == 1 else 1 / (1 - p), 0 < p < 1 and ctx.input_is_kept
         if p in (0, 1):
             return input_ * 0 if p else input_
-        if self.sequence_group is None:
+        generator = ctx.generator
+        if generator is None and self.sequence_group is not None:
+            # With one seed everywhere, each rank's share still needs a mask of its own.
+            generator = generator_for(input_.device, new_seed(self.sequence_group))
+        if generator is None:
             output, mask = torch.native_dropout(input_, p, True)
-        else:  # With one seed everywhere, each rank's share still needs a mask of its own.
-            seed = int(torch.randint(1 << 48, (), device="cpu")) + self.sequence_group.rank
-            generator = torch.Generator(input_.device).manual_seed(seed)
+        else:
             mask = torch.empty_like(input_, dtype=torch.bool).bernoulli_(1 - p, generator=generator)
             output = (input_ * mask).mul_(ctx.scale)
         ctx.save_for_backward(input_ if ctx.recomputable else None, mask)

@@ -8,10 +8,11 @@ import torch
 from torch import Tensor, nn
 from torch.types import Device
 
-from .._fp8.history import accept_any_history, forget_history
+from .._fp8.history import enrol, forget_history
 from .._parallel.group import Group
 from .._parallel.parameters import distributed, local
 from .._parallel.split import Split
+from .._random import generator_for, new_seed
 from .checks import check_sizes
 
 
@@ -60,7 +61,7 @@ class Weighted(nn.Module):
             shape = [out_features, in_features]
             shape[dim] = group.share_of(("out_features", "in_features")[dim], shape[dim])
             self.weight = distributed(torch.empty(shape, device=device, dtype=dtype), group, dim)
-        accept_any_history(self)
+        enrol(self)
 
     def new_bias(self) -> nn.Parameter:
         values = local(self.weight.detach()).new_empty(len(local(self.weight.detach())))
@@ -88,9 +89,8 @@ class Weighted(nn.Module):
 
 def _fill_shard(shard: Tensor, bound: float, parameter: Any) -> None:
     """With one seed everywhere, shards differ, replicas agree, and the ranks' generators stay in step."""
-    seed = int(torch.randint(1 << 48, (), device="cpu"))
+    seed = new_seed()
     for dim, placement in enumerate(parameter.placements):
         if not placement.is_replicate():
             seed = seed * parameter.device_mesh.size(dim) + parameter.device_mesh.get_local_rank(dim)
-    if not shard.is_meta:
-        shard.uniform_(-bound, bound, generator=torch.Generator(shard.device).manual_seed(seed % (1 << 63)))
+    shard.uniform_(-bound, bound, generator=generator_for(shard.device, seed % (1 << 63)))
