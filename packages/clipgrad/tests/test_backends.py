@@ -77,12 +77,23 @@ def test_a_factor_of_one_writes_nothing(device):
     assert bits(signalling_nan) == before
 
 
-def test_a_freed_gradient_is_refused():
-    pytest.importorskip("numba")
-    param = with_grad(torch.ones(100))
-    param.grad.untyped_storage().resize_(0)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.complex64], ids=str)
+@pytest.mark.parametrize("place", [slice(100), slice(5000, 5100), slice(7, 900, 3)], ids=str)
+def test_a_gradient_in_a_freed_bucket_is_refused(place, dtype, device):
+    bucket = torch.ones(10_000, dtype=dtype, device=device)
+    params = [with_grad(bucket[:9].clone()), with_grad(bucket[place])]
+    bucket.untyped_storage().resize_(0)
+    for clip in clipgrad.clip_grad_norm_, clipgrad.clip_grad_value_:
+        with pytest.raises((ValueError, RuntimeError), match=r"has been freed|storage of size 0"):
+            clip(params, 1.0)
+
+
+def test_a_freed_weight_is_refused_by_agc():
+    model = torch.nn.Linear(4, 4)
+    model(torch.ones(4)).sum().backward()
+    model.weight.untyped_storage().resize_(0)
     with pytest.raises(ValueError, match="freed"):
-        clipgrad.grad_norm(param)
+        clipgrad.Clipper(model, clipgrad.AGC()).clip()
 
 
 def test_the_norm_does_not_depend_on_the_number_of_threads():
@@ -93,7 +104,7 @@ def test_the_norm_does_not_depend_on_the_number_of_threads():
     assert results[1:] == results[:-1]
 
 
-def test_without_numba_or_a_writable_cache(tmp_path):
+def clip_in_a_new_process(*missing, **environment):
     script = """
 import sys, torch, clipgrad
 sys.modules.update(dict.fromkeys(sys.argv[1:]))
@@ -101,13 +112,29 @@ param = torch.zeros(2, requires_grad=True)
 param.grad = torch.tensor([3.0, 4.0])
 assert clipgrad.clip_grad_norm_(param, 2.5) == 5 and param.grad.tolist() == [1.5, 2]
 """
+    subprocess.run([sys.executable, "-c", script, *missing], env=os.environ | environment, check=True)
+
+
+def test_without_numba_or_a_writable_cache(tmp_path):
+    clip_in_a_new_process("numba")
     (tmp_path / "file").touch()
-    nowhere = {
-        "NUMBA_CACHE_DIR": f"{tmp_path}/file/cache",
-        "NUMBA_CACHE_LOCATOR_CLASSES": "UserProvidedCacheLocator",
-    }
-    subprocess.run([sys.executable, "-c", script, "numba"], check=True)
-    subprocess.run([sys.executable, "-c", script], env=os.environ | nowhere, check=True)
+    clip_in_a_new_process(
+        NUMBA_CACHE_DIR=f"{tmp_path}/file/cache", NUMBA_CACHE_LOCATOR_CLASSES="UserProvidedCacheLocator"
+    )
+
+
+def test_the_cache_mends_itself_and_keeps_processors_apart(tmp_path):
+    pytest.importorskip("numba")
+    clip_in_a_new_process(NUMBA_CACHE_DIR=str(tmp_path))
+    # One kernel's index, and the other's code.
+    damaged = min(tmp_path.rglob("*.nbi")), max(tmp_path.rglob("*.nbc"))
+    for path in damaged:
+        os.truncate(path, 40)
+    clip_in_a_new_process(NUMBA_CACHE_DIR=str(tmp_path))
+    assert all(path.stat().st_size > 40 for path in damaged)
+    files = {path: path.read_bytes() for path in tmp_path.rglob("*.nb?")}
+    clip_in_a_new_process(NUMBA_CACHE_DIR=str(tmp_path), NUMBA_CPU_NAME="generic")
+    assert all(path.read_bytes() == content for path, content in files.items())
 
 
 def test_compiled_code_clips_too():

@@ -10,6 +10,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from ._backends.chunks import check_allocated
 from ._groups import all_reduce_, message_device, ranks_of
 from ._internals import dtensor_types
 from ._local import as_real, local_tensor
@@ -88,6 +89,7 @@ def _unit_squares(param: Tensor, tensor: Tensor | None) -> Tensor:
     if isinstance(tensor, dtensor_types()) and tensor.placements != getattr(param, "placements", None):
         raise ValueError(f"AGC needs each gradient placed as its parameter is, not as {tensor.placements}")
     local = local_tensor(tensor).detach().to_dense()
+    check_allocated([local])
     rows = (local if local.ndim > 1 else local.reshape(1, -1)).split(
         math.ceil(_WIDENED_ELEMENTS * units / local.numel())
     )

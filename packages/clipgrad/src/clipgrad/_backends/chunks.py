@@ -3,10 +3,12 @@
 from typing import NamedTuple
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
 CHUNK = 1 << 16  # elements
+_LARGEST_BUCKET = 1 << 40  # bytes
 
 # A factor below this is applied in two steps, as float32 could not hold it.
 SMALLEST_FACTOR = 2.0**-100
@@ -21,9 +23,22 @@ class Chunks(NamedTuple):
 def locate(tensors: list[Tensor]) -> NDArray[np.int64]:
     """The address of each tensor, and below it the size."""
     places = np.array([list(map(Tensor.data_ptr, tensors)), list(map(Tensor.numel, tensors))], np.int64)
-    if not places[0].all() and places[1, places[0] == 0].any():
-        raise ValueError("a gradient's storage has been freed")
+    if places[0].min() < _LARGEST_BUCKET:
+        check_allocated(tensors)
     return places
+
+
+def check_allocated(tensors: list[Tensor]) -> None:
+    """FSDP and Megatron-LM free memory under a tensor, whose address is then just its offset."""
+    if torch.compiler.is_compiling() or not set(map(type, tensors)) <= {Tensor, torch.nn.Parameter}:
+        return
+    for tensor in tensors if min(map(Tensor.data_ptr, tensors)) < _LARGEST_BUCKET else ():
+        if (
+            tensor.data_ptr() == tensor.storage_offset() * tensor.itemsize
+            and tensor.numel()
+            and not tensor.is_meta
+        ):
+            raise ValueError("the storage of a gradient or of its parameter has been freed")
 
 
 def cut(places: NDArray[np.int64], itemsize: int) -> Chunks:

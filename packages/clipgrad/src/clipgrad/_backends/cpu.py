@@ -5,8 +5,10 @@ numba's `parallel=True` would load a second OpenMP runtime, with its own thread 
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import functools
+import hashlib
 import math
 import platform
 import sys
@@ -18,6 +20,7 @@ import numpy as np
 import torch
 from llvmlite import ir
 from numba import float32, float64, int64, types
+from numba.core.caching import FunctionCache
 from numba.core.registry import cpu_target
 from numba.extending import intrinsic
 from torch import Tensor
@@ -36,8 +39,8 @@ _bundled = Path(torch.__file__).with_name("lib") / _name
 _parallel_for = ctypes.CDLL(str(_bundled) if _bundled.exists() else _name).torch_parallel_for
 _parallel_for.argtypes = *[ctypes.c_int64] * 3, ctypes.c_void_p, ctypes.c_void_p
 
-_FEATURES = cpu_target.target_context.codegen().magic_tuple()[2]
-_CONVERTS_FLOAT16 = "+f16c" in _FEATURES or platform.machine().lower() in ("arm64", "aarch64")
+_PROCESSOR = cpu_target.target_context.codegen().magic_tuple()
+_CONVERTS_FLOAT16 = "+f16c" in _PROCESSOR[2] or platform.machine().lower() in ("arm64", "aarch64")
 
 
 def supports(tensor: Tensor) -> bool:
@@ -117,13 +120,22 @@ def _kernel(job: str, dtype: str) -> Any:
                         total = _add(total, wide * wide if squares else abs(wide))
                 numbers[chunk] = total
 
-    # One cache index a kernel: processes that add to a shared index can overwrite each other's entries.
-    kernel.__qualname__ = f"{job}_{dtype}"
+    return _compile(kernel, f"{job}_{dtype}")
+
+
+def _compile(kernel: Any, name: str) -> Any:
+    # numba writes a cache's index before the code, with no lock, so an index that is shared can point at
+    # another kernel's code, or at another processor's. This names the files by all that the code depends on.
+    described = repr((_PROCESSOR, numba.__version__, SAFE_SUMS)).encode() + Path(__file__).read_bytes()
+    kernel.__qualname__ = f"{name}_{hashlib.sha256(described).hexdigest()[:24]}"
     signature = types.void(int64, int64, types.CPointer(int64))
-    try:
-        return numba.cfunc(signature, error_model="numpy", cache=True)(kernel)
-    except (RuntimeError, OSError):  # no cache folder is writable, or the disk is full
-        return numba.cfunc(signature, error_model="numpy")(kernel)
+    compiler = functools.partial(numba.cfunc, signature, error_model="numpy")
+    with contextlib.suppress(Exception):  # Unpickling a damaged file can raise anything.
+        return compiler(cache=True)(kernel)
+    with contextlib.suppress(RuntimeError, OSError):  # No cache folder is writable, or the disk is full.
+        FunctionCache(kernel).flush()
+        return compiler(cache=True)(kernel)
+    return compiler()(kernel)
 
 
 @intrinsic

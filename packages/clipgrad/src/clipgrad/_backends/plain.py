@@ -12,6 +12,7 @@ from torch import Tensor
 
 from .._internals import foreach_clamp_, foreach_mul_, foreach_norm
 from .._powers import SAFE_SUMS, p_norm, powers_fit
+from .chunks import check_allocated
 
 # Elements copied at a time: to stay in cache on a CPU, and to bound memory elsewhere.
 _CPU_CHUNK = 3 << 18
@@ -19,6 +20,7 @@ _DEVICE_CHUNK = 1 << 24
 
 
 def norms(grads: list[Tensor], p: float) -> Tensor:
+    check_allocated(grads)
     first = grads[0]
     is_narrow = first.is_floating_point() and first.itemsize <= 4
     if is_narrow and not first.is_cpu and p in (1, 2):
@@ -49,6 +51,7 @@ def scale_(grads: list[Tensor], factor: Tensor) -> None:
 
 def clamp_(grads: list[Tensor], limit: float) -> None:
     """Small tensors and accelerators need few calls. Large tensors on a CPU need one pass."""
+    check_allocated(grads)
     if grads[0].is_cpu and sum(map(Tensor.numel, grads)) > 1024 * len(grads):
         for grad in grads:
             grad.clamp_(-limit, limit)
