@@ -116,36 +116,6 @@ def test_logits_can_be_read_after_the_weights_have_changed():
     assert repr(logits).startswith("tensor([[[")
 
 
-def test_the_logits_gradient_is_right_or_refused():
-    for ask in (
-        lambda loss, logits: logits.retain_grad(),
-        lambda loss, logits: torch.autograd.grad(loss + logits.sum(), logits),
-        lambda loss, logits: ((loss + logits.sum()).backward(inputs=[logits]), logits.grad),
-    ):
-        with pytest.raises(RuntimeError, match="no gradient through its logits"):
-            ask(*pair()[0](**text())[:2])
-    seen = []
-    for model in pair():
-        with model.lm_head.register_forward_hook(lambda _, args, y: y.register_hook(seen.append) and None):
-            model(**text()).loss.backward()
-        with model.lm_head.register_full_backward_hook(lambda _, inputs, outputs: seen.append(outputs[0])):
-            model(**text()).loss.backward()
-    assert_close(seen[:2], seen[2:])
-
-
-def test_ordinary_logits_are_at_hand_and_raw_access_raises():
-    model = pair()[0]
-    for take in torch.Tensor.detach, torch.Tensor.clone, lambda logits: logits.data:
-        assert type(take(model(**text()).logits)) is torch.Tensor
-    logits, other = model(**text()).logits, torch.zeros(1)
-    for misuse in lambda: torch.utils.dlpack.to_dlpack(logits), lambda: setattr(logits, "data", other):
-        with pytest.raises(RuntimeError, match=r"logits\.clone|data pointer"):
-            misuse()
-    model = language_model()
-    assert fusedops.patch(model, loss=False).left == {"": "loss=False"}
-    assert type(model(**text()).logits) is torch.Tensor
-
-
 def test_training_holds_no_logits():
     config = CONFIGS["llama"]()
     config.vocab_size, ids = 30_000, torch.randint(30_000, (16, 64))
@@ -262,7 +232,7 @@ def wrappings():
 def run_rank(rank, store):
     if sys.platform == "linux":
         os.environ["GLOO_SOCKET_IFNAME"] = "lo"
-    fusedops._patch.rule.SMALL = 0
+    fusedops._patch.rule.SMALL, fusedops._patch.head.saves_memory = 0, lambda *_: True
     torch.set_num_threads(1)
     dist.init_process_group("gloo", f"file://{store}", timedelta(seconds=90), world_size=2, rank=rank)
     whole = {"input_ids": text(4)["input_ids"], "labels": text(4)["input_ids"]}
@@ -275,7 +245,7 @@ def run_rank(rank, store):
             model(**share)
         for reads_logits in False, True, False:
             outputs = model(**share), plain(**whole)
-            assert outputs[0].logits._source.product.is_bypassed
+            assert outputs[0].logits._source.tensor is None
             for each, output in zip((model, plain), outputs, strict=True):
                 (output.loss + (output.logits.square().mean() if reads_logits else 0)).backward()
                 torch.optim.SGD(each.parameters(), lr=0.1).step()

@@ -1,5 +1,6 @@
 """The table of ops that every contract test runs over, each beside its plain PyTorch equivalent."""
 
+import itertools
 import math
 from dataclasses import dataclass, field
 
@@ -253,3 +254,19 @@ def check_accuracy(case, inputs, grads=None):
             if count < 16:  # a handful of numbers may all be lucky in eager
                 unit = max(torch.finfo(t.dtype).eps for t in (result, next(iter(inputs.values()))))
             assert rms(result - exact[name]) <= allowed * (1 + 6 / count**0.5) + 2 * unit * size, name
+
+
+def views(width):
+    """Every order in memory of up to four dimensions, with and without gaps, repeats and sizes of one."""
+    for shape in (5, width), (3, 1, width), (2, 3, width), (2, 3, 5, width), (2, 1, 5, width):
+        for order in itertools.permutations(range(len(shape))):
+            dense = torch.empty_permuted(shape, order).normal_()
+            wide = torch.empty_permuted([2 * size for size in shape], order).normal_()
+            yield dense
+            yield wide[tuple(slice(None, None, 2) for _ in shape)]
+            yield wide[tuple(map(slice, shape))]
+            yield from (dense.narrow(dim, 0, 1).expand(shape) for dim in range(len(shape)))
+
+
+def strides_that_count(tensor):
+    return [stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True) if size > 1]

@@ -2,7 +2,19 @@
 
 import pytest
 import torch
-from cases import ACTIVATIONS, DTYPES, Case, all_cases, check_accuracy, dtypes, kernel_cases, main_cases
+from cases import (
+    ACTIVATIONS,
+    DTYPES,
+    Case,
+    all_cases,
+    check_accuracy,
+    dtypes,
+    in_float64,
+    kernel_cases,
+    leaves,
+    main_cases,
+    with_gradients,
+)
 
 import fusedops
 
@@ -69,7 +81,7 @@ def test_a_non_finite_number_shows_in_its_own_row_only(case, poison, backend):
 
 @pytest.mark.parametrize("act", ACTIVATIONS)
 def test_activations_over_their_whole_range(act, backend):
-    magnitudes = torch.cat([torch.linspace(0, 12, 4001), torch.logspace(-30, 9, 500)])
+    magnitudes = torch.cat([torch.linspace(0, 12, 4001), torch.logspace(-30, 19, 500)])
     x = torch.cat([magnitudes, -magnitudes]).requires_grad_()
     exact = ACTIVATIONS[act](x.double())
     y = fusedops.bias_act(x, act=act)
@@ -107,3 +119,36 @@ def test_cross_entropy_of_large_and_masked_logits(classes, backend):
     inputs["target"][inputs["target"] >= 0] = classes - 7
     inputs["logits"].detach().mul_(5).add_(1e4)[..., : classes // 2] = -torch.inf
     check_accuracy(case, inputs)
+
+
+@pytest.mark.parametrize(
+    "case",
+    [
+        Case("bias_act", "x:BSD bias:S1", {"act": "relu"}),
+        Case("mul_add", "a:BSD b:BSD c:BS1"),
+        Case("rms_norm", "x:BSD scale:S1"),
+        Case("layer_norm", "x:BSD shift:S1"),
+        Case("cross_entropy", "logits:BSD target:BS", {"label_smoothing": 0.5, "reduction": "none"}),
+    ],
+    ids=str,
+)
+def test_sums_over_millions_of_columns(case, backend):
+    """Equal terms round the same way each time, so their errors add up instead of cancelling."""
+    inputs = case.inputs(torch.float32, (1, 2, 1 << 20 if backend == "triton" else 4_000_000))
+    for tensor in leaves(inputs).values():
+        tensor.detach().fill_(0.1)[..., 1::3] = 1.3
+    check_accuracy(case, inputs, [torch.full_like(output, 0.1) for output in case.eager(inputs)])
+
+
+@all_cases
+def test_results_are_finite_wherever_eagers_are(case, backend):
+    for exponent in 10, 13, 15, 18, 19, 20, 25, 30, 37, 38.3:
+        inputs = case.inputs(torch.float32)
+        first = next(iter(inputs.values())).detach()
+        first.clamp_(-1.6, 1.6).mul_(10.0**exponent)
+        grads = [torch.rand_like(output) / 8 for output in case.eager(inputs)]
+        eager, exact = (with_gradients(case.eager, each, grads) for each in (inputs, in_float64(inputs)))
+        for name, result in with_gradients(case.fused, inputs, grads).items():
+            # Where eager is finite and wrong, as after its variance has overflowed, NaN serves better.
+            is_right = torch.isclose(eager[name].double(), exact[name], 1e-3, 0) & (exact[name].abs() < 1e37)
+            assert result[is_right].isfinite().all(), (name, exponent)

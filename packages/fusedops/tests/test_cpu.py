@@ -126,6 +126,15 @@ def test_kernels_are_cached_on_disk(tmp_path):
     assert files == {path: path.stat().st_mtime_ns for path in tmp_path.rglob("*.nbc")}
 
 
+@pytest.mark.parametrize("suffix", ["nbi", "nbc"])
+def test_cache_files_that_were_cut_short_are_made_again(suffix, tmp_path):
+    python(KERNEL, NUMBA_CACHE_DIR=str(tmp_path))
+    for index, path in enumerate(tmp_path.rglob(f"*.{suffix}")):
+        os.truncate(path, path.stat().st_size * index // 3)
+    assert python(KERNEL, NUMBA_CACHE_DIR=str(tmp_path)) == ["12.0", "12.0", "0"]
+    assert python(KERNEL, NUMBA_CACHE_DIR=str(tmp_path)) == ["12.0", "12.0", "1"]
+
+
 def test_no_writable_cache_folder(tmp_path):
     (tmp_path / "file").touch()  # nobody, root included, can make a folder under a file
     places = {
@@ -135,5 +144,9 @@ def test_no_writable_cache_folder(tmp_path):
     assert python(KERNEL, **places) == ["12.0", "12.0", "0"]
 
 
-def test_a_processor_without_float16_or_wide_vectors(tmp_path):
-    assert python(KERNEL, NUMBA_CACHE_DIR=str(tmp_path), NUMBA_CPU_NAME="generic")[:2] == ["12.0", "12.0"]
+def test_a_processor_without_float16_or_wide_vectors_shares_no_cache_file(tmp_path):
+    """Two hosts that write one index at once can each be left pointing at the other's code."""
+    python(KERNEL, NUMBA_CACHE_DIR=str(tmp_path))
+    files = {path: path.read_bytes() for path in tmp_path.rglob("*.nb?")}
+    assert python(KERNEL, NUMBA_CACHE_DIR=str(tmp_path), NUMBA_CPU_NAME="generic") == ["12.0", "12.0", "0"]
+    assert files and all(path.read_bytes() == content for path, content in files.items())

@@ -2,7 +2,8 @@
 
 import pytest
 import torch
-from cases import main_cases
+from cases import leaves, main_cases
+from torch.autograd import forward_ad
 
 import fusedops
 
@@ -68,6 +69,50 @@ def test_a_freed_storage(bytes_left):
     weight.untyped_storage().resize_(bytes_left)
     with pytest.raises(ValueError, match="rms_norm: the storage of weight"):
         fusedops.rms_norm(x, weight)
+
+
+@main_cases
+@pytest.mark.parametrize("mode", ["kernels", "float64", "autocast", "forward mode"])
+def test_each_freed_operand_is_refused(case, mode, device):
+    dtype = torch.float64 if mode == "float64" else torch.float32
+    for name in case.inputs(dtype):
+        inputs = case.inputs(dtype)
+        inputs[name].untyped_storage().resize_(0)
+        context = forward_ad.dual_level() if mode == "forward mode" else torch.autocast(device, enabled=False)
+        with (
+            torch.autocast(device) if mode == "autocast" else context,
+            pytest.raises(ValueError, match=f"{case.op}: the storage of {name} "),
+        ):
+            case.fused(inputs)
+
+
+@main_cases
+@pytest.mark.parametrize("create_graph", [False, True])
+def test_an_operand_that_is_freed_before_backward_is_refused_or_not_read(case, create_graph, device):
+    def gradients(freed):
+        torch.manual_seed(0)
+        inputs = case.inputs(torch.float32)
+        outputs = case.fused(inputs)
+        tensors = inputs | {"grad": torch.ones_like(outputs[0])}
+        if freed:
+            tensors[freed].untyped_storage().resize_(0)
+        wanted = list(leaves(inputs).values())
+        return torch.autograd.grad(outputs[0], wanted, tensors["grad"], create_graph=create_graph)
+
+    expected = gradients(None)
+    for name in *case.inputs(torch.float32), "grad":
+        try:
+            torch.testing.assert_close(gradients(name), expected)
+        except ValueError as error:
+            assert f"the storage of {name}" in str(error)
+
+
+@pytest.mark.parametrize("name", ["x", "scale"])
+def test_a_freed_operand_of_quantize(name):
+    inputs = {"x": torch.ones(3, 8), "scale": torch.ones(())}
+    inputs[name].untyped_storage().resize_(0)
+    with pytest.raises(ValueError, match=f"quantize: the storage of {name} "):
+        fusedops.quantize(**inputs)
 
 
 def test_a_bad_target_under_torch_func_spoils_the_gradient():

@@ -1,7 +1,11 @@
+import copy
+
 import pytest
 import torch
+from cases import as_tuple, strides_that_count, views
 
 import fusedops
+from fusedops._patch import RULES, blocks, layers, probe
 
 MODULES = [
     ("RMSNorm", (24,), {}),
@@ -40,3 +44,42 @@ def test_nested_tensors_and_fx(name):
     nested = torch.nested.nested_tensor(list(x.split(3)), layout=torch.jagged)
     torch.testing.assert_close(module(nested).values(), module(x))
     torch.testing.assert_close(torch.fx.symbolic_trace(torch.nn.Sequential(module))(x), module(x))
+
+
+@pytest.mark.parametrize("name", ["RMSNorm", "LayerNorm"])
+@pytest.mark.parametrize("dims", [1, 2])
+def test_strides_are_torchs(name, dims, device):
+    for x in views(8):
+        ours, theirs = (getattr(nn, name)(x.shape[-dims:])(x) for nn in (fusedops.nn, torch.nn))
+        torch.testing.assert_close(ours, theirs, atol=1e-3, rtol=1e-3)
+        assert strides_that_count(ours) == strides_that_count(theirs), x.stride()
+
+
+class Chain(torch.nn.RMSNorm):
+    """As model libraries write it."""
+
+    def forward(self, x):
+        return self.weight * (x * torch.rsqrt(x.pow(2).mean(-1, keepdim=True) + self.eps))
+
+
+class Gated(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.norm, self.gate = torch.nn.LayerNorm(8), torch.nn.Parameter(torch.randn(8))
+
+    def forward(self, x):
+        y = self.norm(x)
+        return x + y * self.gate, x * self.gate + y, self.norm(y + x) * x + self.gate
+
+
+def test_strides_of_patched_modules(monkeypatch):
+    monkeypatch.setattr("fusedops._patch.rule.SMALL", 0)
+    chain = layers.norm_rule("", lambda m: layers.Norm(False, m.normalized_shape, m.eps, m.weight))
+    monkeypatch.setitem(RULES, (__name__, "Chain"), chain)
+    monkeypatch.setitem(RULES, (__name__, "Gated"), blocks.block_rule("", lambda _: {"x": probe.noise(3, 8)}))
+    for module in torch.nn.LayerNorm(8), torch.nn.RMSNorm(8), torch.nn.GELU(), Chain(8, 1e-6), Gated():
+        patched = copy.deepcopy(module)
+        assert not fusedops.patch(patched).left
+        for x in views(8):
+            for ours, theirs in zip(as_tuple(patched(x)), as_tuple(module(x)), strict=True):
+                assert strides_that_count(ours) == strides_that_count(theirs), (module, x.shape, x.stride())

@@ -3,6 +3,7 @@
 import copy
 import functools
 import inspect
+import operator
 import random
 
 import pytest
@@ -10,7 +11,7 @@ import torch
 from torch import nn
 
 import fusedops
-from fusedops._patch import RULES, deferred, probe
+from fusedops._patch import RULES, blocks, probe
 
 
 @pytest.fixture(autouse=True)
@@ -97,6 +98,17 @@ def test_bad_input():
     assert "no module" in str(fusedops.patch(nn.Linear(2, 2)))
 
 
+class Doubled(torch.autograd.Function):
+    forward = staticmethod(lambda ctx, x: 2 * x)
+    backward = staticmethod(lambda ctx, grad: 2 * grad)
+
+
+class Custom(nn.Module):
+    def forward(self, x):
+        assert type(x) is torch.Tensor
+        return Doubled.apply(x) / 3
+
+
 class Block(nn.Module):
     """A random program over the kinds of step that real blocks take."""
 
@@ -105,6 +117,8 @@ class Block(nn.Module):
         self.seed = seed
         self.plain, self.affine = nn.LayerNorm(8, elementwise_affine=False), nn.LayerNorm(8)
         self.rms, self.gelu, self.linear = nn.RMSNorm(8), nn.GELU(), nn.Linear(8, 8)
+        self.chain, self.function = nn.Sequential(Custom(), nn.Linear(8, 8)), Doubled.apply
+        self.choices = nn.ModuleList([Custom(), Custom()])
         self.table = nn.Parameter(torch.empty(3, 1, 8))
         for parameter in self.parameters():
             nn.init.normal_(parameter, std=0.5)
@@ -122,6 +136,9 @@ class Block(nn.Module):
             lambda a, b: rng.choice([self.plain, self.affine, self.rms])(a) * (1 + scale) + shift,
             lambda a, b: self.plain(a) * b[..., :1] + b,
             lambda a, b: (a.float() + b.float() * gate).type_as(a),
+            lambda a, b: self.chain(a + b),
+            lambda a, b: self.choices[1](self.choices[0].forward(a * b)),
+            lambda a, b: self.function(a * gate) + b,
             lambda a, b: torch.cat([a[:1], -b[1:]]) / 2 - a.mean(),
         ]
         for _ in range(6):
@@ -132,9 +149,60 @@ class Block(nn.Module):
 @pytest.mark.parametrize("seed", range(60))
 def test_random_blocks(seed, monkeypatch):
     monkeypatch.setitem(
-        RULES, (__name__, "Block"), deferred.block_rule("", lambda _: {"x": probe.noise(2, 3, 8)})
+        RULES, (__name__, "Block"), blocks.block_rule("", lambda _: {"x": probe.noise(2, 3, 8)})
     )
     block, x = Block(seed), torch.randn(2, 5, 8, requires_grad=True)
     expected = results(copy.deepcopy(block).double(), x.double())
     assert fusedops.patch(block).left == {}
     torch.testing.assert_close(results(block, x), expected, check_dtype=False, rtol=1e-4, atol=1e-3)
+
+
+class Writer(nn.Module):
+    def __init__(self, write):
+        super().__init__()
+        self.write, self.norm, self.relu, self.hooked = [write], nn.RMSNorm(8), nn.ReLU(True), nn.Identity()
+        self.linear = nn.Linear(8, 8)
+
+    def forward(self, x):
+        y = self.linear(x)
+        waiting = self.norm(x + y) * x + y
+        self.write[0](self, y)
+        return waiting + y
+
+
+def patched_writer(write, monkeypatch):
+    monkeypatch.setitem(RULES, (__name__, "Writer"), blocks.Rule("", blocks._deferring, None))
+    block = Writer(write)
+    fusedops.patch(patched := copy.deepcopy(block))
+    return patched, block
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+@pytest.mark.parametrize(
+    "write",
+    [
+        lambda block, y: y.mul_(3),
+        lambda block, y: operator.iadd(y, 1),
+        lambda block, y: operator.setitem(y, 0, 5.0),
+        lambda block, y: torch.neg(y, out=y),
+        lambda block, y: nn.functional.relu(y, inplace=True),
+        lambda block, y: block.relu(y),
+        lambda block, y: block.relu(y[1:]),
+        lambda block, y: block.hooked(None),
+    ],
+)
+def test_a_write_in_place_leaves_earlier_results_alone(write, mode, monkeypatch):
+    x, outputs, seen = torch.randn(2, 8), [], []
+    for block in patched_writer(write, monkeypatch):
+        block.linear.register_forward_hook(lambda _, args, y: seen.append(y))
+        block.hooked.register_forward_hook(lambda *_: seen[-1].zero_())
+        with mode():
+            outputs.append(block(x))
+    torch.testing.assert_close(*outputs)
+
+
+def test_a_write_that_cannot_be_foreseen_raises(monkeypatch):
+    patched, _ = patched_writer(lambda block, y: x.zero_(), monkeypatch)
+    x = torch.randn(2, 8)
+    with pytest.raises(RuntimeError, match="wrote in place"):
+        patched(x)

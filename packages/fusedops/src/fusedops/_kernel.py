@@ -49,7 +49,7 @@ class Kernel:
         return plan(args)
 
     def describe(self, args: Sequence[Any]) -> tuple[Arguments, Rows]:
-        named = Arguments(self.name, dict(zip(self.names, args, strict=True)))
+        named = self._named(args)
         named.check_devices()
         return named, self._describe(named)
 
@@ -72,6 +72,9 @@ class Kernel:
         """The tensors whose values the outputs depend on."""
         return self._program(*self.describe(args)).inputs
 
+    def _named(self, args: Sequence[Any]) -> Arguments:
+        return Arguments(self.name, dict(zip(self.names, args, strict=True)))
+
     def _program(self, named: Arguments, rows: Rows) -> Program:
         return trace(self._formula, signature_of(named, rows), {})
 
@@ -83,7 +86,7 @@ class Kernel:
         program = self._program(named, rows)
 
         def run_reference(args: Sequence[Any]) -> list[Tensor]:
-            results = reference.run(program, dict(zip(self.names, args, strict=True)), rows)
+            results = reference.run(program, self._named(args), rows)
             # Results may be views of the inputs, and must lie as `empty` promises.
             return [out.copy_(result) for out, result in zip(self.empty(args), results, strict=True)]
 

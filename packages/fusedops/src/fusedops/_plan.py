@@ -14,7 +14,7 @@ from ._backends import Backend, Launch
 from ._grid import Grid, coalesce
 from ._memory import WORTHWHILE_BYTES, advise_huge_pages
 from ._program import Program
-from ._rows import ArgumentError, Arguments, Rows, Shape, dense_strides
+from ._rows import Arguments, Rows, Shape, dense_strides, extent
 from ._trace import OUTPUT, Formula, Signature, signature_of, trace
 
 
@@ -59,7 +59,7 @@ class Plan:
         self._first = positions.index(next(iter(args.tensors())))
         self._op = args.op
         self._inputs = [
-            (positions.index(name), name, _extent(args[name]), args[name].itemsize) for name in program.inputs
+            (positions.index(name), name, extent(args[name]), args[name].itemsize) for name in program.inputs
         ]
         self._copies: list[tuple[int, Callable[[Tensor], Tensor]]] = []
         strides = [self._read(slot, name, args[name], backend) for slot, name in enumerate(program.inputs)]
@@ -93,10 +93,10 @@ class Plan:
 
     def __call__(self, args: Sequence[Any]) -> list[Tensor]:
         inputs = []
-        for position, name, extent, itemsize in self._inputs:
+        for position, name, elements, itemsize in self._inputs:
             tensor = args[position]
-            if (tensor.storage_offset() + extent) * itemsize > tensor.untyped_storage().nbytes():
-                raise ArgumentError(f"fusedops.{self._op}: the storage of {name} has been freed or shrunk")
+            if (tensor.storage_offset() + elements) * itemsize > tensor.untyped_storage().nbytes():
+                Arguments(self._op, {name: tensor}).check_storage([name])
             inputs.append(tensor)
         like = args[self._first]
         for slot, copy in self._copies:
@@ -189,8 +189,3 @@ def _copier(buffer: Buffer, transpose: Launch | None) -> Callable[[Tensor], Tens
         return target
 
     return copy
-
-
-def _extent(tensor: Tensor) -> int:
-    """Elements from a tensor's first to its last, in memory."""
-    return 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
+
+from ._torch_private import has_own_memory
 
 FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 
@@ -87,6 +89,11 @@ def dense_strides(shape: Sequence[int], order: Sequence[int]) -> Shape:
     return tuple(strides)
 
 
+def extent(tensor: Tensor) -> int:
+    """Elements from a tensor's first to its last, in memory."""
+    return 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+
+
 class Arguments(dict[str, Any]):
     """A call's arguments by name."""
 
@@ -110,6 +117,15 @@ class Arguments(dict[str, Any]):
                 raise self.error(f"{name} must be a dense tensor, not a sparse or nested one")
             if tensor.device != device:
                 raise self.error(f"{name} is on {tensor.device}, but {first} is on {device}")
+
+    def check_storage(self, names: Iterable[str]) -> None:
+        """FSDP frees memory under a tensor, and PyTorch's own ops would then end the process."""
+        for name in names:
+            tensor = self[name]
+            if has_own_memory(tensor) and tensor.numel():
+                needed = (tensor.storage_offset() + extent(tensor)) * tensor.itemsize
+                if needed > tensor.untyped_storage().nbytes():
+                    raise self.error(f"the storage of {name} has been freed or shrunk")
 
     def tensor(self, name: str, dtypes: Sequence[torch.dtype] = FLOATS, *, min_dim: int = 0) -> Tensor:
         tensor = self[name]

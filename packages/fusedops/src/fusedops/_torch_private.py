@@ -2,7 +2,7 @@
 
 import functools
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -63,6 +63,12 @@ def is_transformed() -> bool:
     return forward_ad._current_level >= 0 or torch._C._are_functorch_transforms_active()
 
 
+def has_own_memory(tensor: Any) -> bool:
+    """Whether this is an ordinary dense tensor. One of torch.func's has the same type, and no storage."""
+    is_plain = type(tensor) in (torch.Tensor, torch.nn.Parameter) and not torch.compiler.is_compiling()
+    return is_plain and torch._C._has_storage(tensor) and not tensor.is_nested
+
+
 def wrapper_like(subclass: Any, tensor: torch.Tensor, device: torch.device | None = None) -> Any:
     """An instance with a tensor's metadata and no memory, as `__torch_dispatch__` subclasses are made."""
     return torch.Tensor._make_wrapper_subclass(
@@ -73,6 +79,24 @@ def wrapper_like(subclass: Any, tensor: torch.Tensor, device: torch.device | Non
 def forbid_raw_access(wrapper: torch.Tensor) -> None:
     """Raise where C++ would otherwise hand out the null pointer of a tensor that has no memory."""
     torch._C._set_throw_on_mutable_data_ptr(wrapper)
+
+
+@functools.cache
+def before_data_is_taken(prepare: Callable[[torch.Tensor], None]) -> torch.library.Library:
+    """Have `other.data = tensor` call `prepare(tensor)` first, if either is a `__torch_dispatch__` subclass.
+
+    The assignment copies the tensor's null pointer without asking its class. This check is all that it
+    dispatches, and ordinary tensors lack the key that is used here.
+    """
+    check = torch.ops.aten._has_compatible_shallow_copy_type.default
+
+    def prepare_and_check(target: torch.Tensor, source: torch.Tensor) -> bool:
+        prepare(source)
+        return check.decompose(target, source)
+
+    library = torch.library.Library("aten", "IMPL")
+    library.impl(check, prepare_and_check, "PythonTLSSnapshot")
+    return library
 
 
 def is_batched(tensor: torch.Tensor) -> bool:
@@ -113,15 +137,25 @@ def onednn_product(left: torch.Tensor, right: torch.Tensor) -> torch.Tensor:
     return torch.ops.mkldnn._linear_pointwise(left, right.T, None, "none", [], "")
 
 
-def has_hooks(module: torch.nn.Module, *, backward_only: bool = False) -> bool:
-    """Whether calling `module` runs more than its `forward`. PyTorch has no public query."""
+def hooks_of(module: torch.nn.Module) -> list[Any]:
+    """What calling `module` runs beside its `forward`. PyTorch has no public query."""
     shared = torch.nn.modules.module
-    if module._backward_hooks or module._backward_pre_hooks:
-        return True
-    if shared._global_backward_hooks or shared._global_backward_pre_hooks:
-        return True
-    own = module._forward_hooks or module._forward_pre_hooks
-    return not backward_only and bool(own or shared._global_forward_hooks or shared._global_forward_pre_hooks)
+    tables = (
+        *(
+            module._forward_pre_hooks,
+            module._forward_hooks,
+            module._backward_pre_hooks,
+            module._backward_hooks,
+        ),
+        *(shared._global_forward_pre_hooks, shared._global_forward_hooks),
+        *(shared._global_backward_pre_hooks, shared._global_backward_hooks),
+    )
+    return [hook for table in tables if table for hook in table.values()]
+
+
+def version_of(tensor: torch.Tensor) -> int:
+    """Grows with each write to the tensor's memory, outside inference mode."""
+    return 0 if tensor.is_inference() else tensor._version
 
 
 def tables_of(module: torch.nn.Module) -> tuple[dict[str, Any], ...]:
@@ -133,3 +167,7 @@ def tables_of(module: torch.nn.Module) -> tuple[dict[str, Any], ...]:
 REPLICATE, COMPILED_CALL = "_replicate_for_data_parallel", "_compiled_call_impl"
 # The documented way for a subclass's `__torch_function__` to call the ordinary implementation.
 without_torch_function = torch._C.DisableTorchFunctionSubclass
+# Lets a subclass that has been given memory run PyTorch's own kernels on it.
+without_torch_dispatch = torch._C._DisableTorchDispatch
+# Unlike a comparison of addresses, it takes tensors that have no storage.
+share_storage = torch._C._is_alias_of  # type: ignore[attr-defined]

@@ -1,4 +1,4 @@
-"""torch.nn's norms, on the fused kernels. Arguments and state-dict keys are the same."""
+"""torch.nn's norms, on the fused kernels. Arguments, state-dict keys and strides are the same."""
 
 from collections.abc import Callable
 
@@ -17,6 +17,8 @@ class RMSNorm(torch.nn.RMSNorm):
     def forward(self, x: Tensor) -> Tensor:
         if _is_foreign(x):
             return super().forward(x)
+        if may_be_channels_last(x):
+            return super().forward(x).to(x.dtype)
         eps = default_eps(x) if self.eps is None else self.eps
         return _normalize(rms_norm, self.normalized_shape, eps, x, self.weight)
 
@@ -28,6 +30,11 @@ class LayerNorm(torch.nn.LayerNorm):
         if _is_foreign(input):
             return super().forward(input)
         return _normalize(layer_norm, self.normalized_shape, self.eps, input, self.weight, self.bias)
+
+
+def may_be_channels_last(x: Tensor) -> bool:
+    """PyTorch's RMSNorm keeps that layout on some devices. Its norms give a contiguous result otherwise."""
+    return x.dim() in (4, 5) and not x.is_contiguous() and x.stride(1) <= x.stride(-1)
 
 
 def _is_foreign(x: object) -> bool:
@@ -43,6 +50,6 @@ def _normalize(
             f"fusedops.{norm.__name__}: x has shape {tuple(x.shape)}, but normalized_shape is {shape}"
         )
     if len(shape) == 1:
-        return norm(x, *affine, eps=eps)
+        return norm(x, *affine, eps=eps).contiguous()
     flat = [None if tensor is None else tensor.flatten(-len(shape)) for tensor in (x, *affine)]
-    return norm(*flat, eps=eps).unflatten(-1, shape)
+    return norm(*flat, eps=eps).contiguous().unflatten(-1, shape)

@@ -5,6 +5,7 @@ numba's `parallel=True` would load a second OpenMP runtime, with its own thread 
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import functools
 import hashlib
@@ -19,6 +20,7 @@ import numba
 import torch
 from numba import types
 from numba.core import cgutils
+from numba.core.caching import FunctionCache
 from numba.core.registry import cpu_target
 from numba.extending import intrinsic
 from torch import Tensor
@@ -49,7 +51,8 @@ _parallel_for = _torch_library().torch_parallel_for
 _parallel_for.argtypes = ctypes.c_int64, ctypes.c_int64, ctypes.c_int64, ctypes.c_void_p, ctypes.c_char_p
 
 
-_FEATURES = cpu_target.target_context.codegen().magic_tuple()[2]
+_PROCESSOR = cpu_target.target_context.codegen().magic_tuple()
+_FEATURES = _PROCESSOR[2]
 _CONVERTS_FLOAT16 = "+f16c" in _FEATURES or platform.machine().lower() in ("arm64", "aarch64")
 LANES = 32 if "+avx512bw" in _FEATURES else 16  # one register of 16-bit numbers
 
@@ -195,7 +198,7 @@ def _emit(typing: Any, key: Any, args: Any) -> Any:
 
 @functools.cache
 def _task_function() -> Any:
-    return _compile(_walk_tasks, types.void(types.int64, types.int64, _WORDS))
+    return _compile(_walk_tasks, types.void(types.int64, types.int64, _WORDS), _cache_key())
 
 
 @functools.cache
@@ -204,22 +207,33 @@ def _package_digest() -> bytes:
     return hashlib.sha256(b"".join(path.read_bytes() for path in sources)).digest()
 
 
+def _cache_key(*settings: Any) -> str:
+    """Covers all that the machine code depends on, so that a cache file only ever holds one thing.
+
+    numba notices changes to this file alone. It also writes an index before the code, with no lock, so an
+    index that is shared can point at another program's code, or at another processor's.
+    """
+    described = repr((settings, _PROCESSOR, numba.__version__)).encode()
+    return hashlib.sha256(described + _package_digest()).hexdigest()[:24]
+
+
 @functools.cache
 def _row_function(emitter: type, *settings: Any) -> Any:
-    # numba notices changes to this file alone, so the key covers the code generator too.
-    key = hashlib.sha256(repr((emitter, settings)).encode() + _package_digest()).hexdigest()[:24]
+    key = _cache_key(emitter, settings)
     _emitters[key] = emitter, settings
 
     def rows(addresses: Any, steps: Any, options: Any, count: int, start: int, stop: int, half: int) -> None:
         _emit(key, (addresses, steps, options, count, start, stop, half))
 
-    # One cache index a program: processes that add to a shared index can overwrite each other's entries.
-    rows.__qualname__ = f"rows_{key}"
-    return _compile(rows, _ROWS)
+    return _compile(rows, _ROWS, key)
 
 
-def _compile(function: Any, signature: Any) -> Any:
-    try:
-        return numba.cfunc(signature, error_model="numpy", cache=True)(function)
-    except (RuntimeError, OSError):  # no cache folder is writable, or the disk is full
-        return numba.cfunc(signature, error_model="numpy")(function)
+def _compile(function: Any, signature: Any, key: str) -> Any:
+    function.__qualname__ = f"{function.__name__}_{key}"  # names its cache files
+    compiler = functools.partial(numba.cfunc, signature, error_model="numpy")
+    with contextlib.suppress(Exception):  # Unpickling a damaged file can raise anything.
+        return compiler(cache=True)(function)
+    with contextlib.suppress(RuntimeError, OSError):  # No cache folder is writable, or the disk is full.
+        FunctionCache(function).flush()
+        return compiler(cache=True)(function)
+    return compiler()(function)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -11,7 +11,7 @@ from torch import Tensor
 
 from .._expression import Address
 from .._program import Program, Step
-from .._rows import Rows, compute_dtype
+from .._rows import Arguments, Rows, compute_dtype
 from .._trace import OUTPUT
 
 _FUNCTIONS: dict[str, Callable[..., Any]] = {
@@ -22,7 +22,8 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
 }
 
 
-def run(program: Program, args: Mapping[str, Any], rows: Rows) -> list[Tensor]:
+def run(program: Program, args: Arguments, rows: Rows) -> list[Tensor]:
+    args.check_storage(program.inputs)
     tensors = [arg for arg in args.values() if isinstance(arg, Tensor)]
     dtype = compute_dtype(*tensors)
     device = tensors[0].device

@@ -16,9 +16,9 @@ from numba.core import cgutils
 
 from .._expression import PARTS, Address
 from .._program import Program, Step, Store, Sweep
-from .vectors import F32, I8, I32, I64, STORED, Vectors, constant, filled
+from .vectors import F32, F64, I8, I32, I64, STORED, Vectors, constant, filled
 
-_BLOCK_VECTORS = 16  # sums restart this often, to keep rounding errors from piling up
+_BLOCK_VECTORS = 16  # summed in float32
 
 _ARITHMETIC = {"add": "fadd", "sub": "fsub", "mul": "fmul", "div": "fdiv"}
 _FUNCTIONS = {"abs": "fabs", "sqrt": "sqrt", "copysign": "copysign", "log": "log"}
@@ -79,17 +79,9 @@ class RowLoop(Vectors):
         b, lanes = self.b, self.lanes
         whole = b.add(start, b.and_(b.sub(stop, start), I64(-lanes)))
         totals = self.accumulators(sweep)
-        if sweep.reductions:
-            with self.loop(start, whole, _BLOCK_VECTORS * lanes) as block:
-                partial = self.accumulators(sweep)
-                end = b.add(block, I64(_BLOCK_VECTORS * lanes))
-                with self.loop(block, b.select(b.icmp_signed("<", end, whole), end, whole), lanes) as column:
-                    self.body(sweep, partial, column, None)
-                for index in sweep.reductions:
-                    self.gather(index, totals[index], b.load(partial[index]))
-        else:
-            with self.loop(start, whole, lanes) as column:
-                self.body(sweep, totals, column, None)
+        sums = [total for index, total in totals.items() if self.program.steps[index].op == "sum"]
+        with self.columns(start, whole, sums) as column:
+            self.body(sweep, totals, column, None)
         with b.if_then(b.icmp_signed("<", whole, stop)):
             self.body(sweep, totals, whole, b.trunc(b.sub(stop, whole), I32))
         for index in sweep.reductions:
@@ -121,6 +113,33 @@ class RowLoop(Vectors):
     def loop(self, start: Any, stop: Any, step: int) -> Iterator[Any]:
         with cgutils.for_range_slice(self.b, start, stop, I64(step)) as (index, _):
             yield index
+
+    @contextlib.contextmanager
+    def columns(self, start: Any, stop: Any, sums: list[Any]) -> Iterator[Any]:
+        """Loop over whole vectors. After each block the sums move to float64, so that no error piles up."""
+        b, block_size = self.b, _BLOCK_VECTORS * self.lanes
+        if not sums:
+            with self.loop(start, stop, self.lanes) as column:
+                yield column
+            return
+        wide_zeros = constant(F64, [0.0] * self.lanes)
+        wide_sums = [cgutils.alloca_once_value(b, wide_zeros) for _ in sums]
+
+        def total(narrow: Any, wide: Any) -> Any:
+            return b.fadd(b.load(wide), b.fpext(b.load(narrow), wide_zeros.type))
+
+        with self.loop(start, stop, block_size) as block:
+            end = b.add(block, I64(block_size))
+            has_more = b.icmp_signed("<", end, stop)
+            with self.loop(block, b.select(has_more, end, stop), self.lanes) as column:
+                yield column
+            with b.if_then(has_more):
+                for narrow, wide in zip(sums, wide_sums, strict=True):
+                    b.store(total(narrow, wide), wide)
+                    b.store(constant(F32, [0.0] * self.lanes), narrow)
+        with b.if_then(b.icmp_signed(">", b.sub(stop, start), I64(block_size))):
+            for narrow, wide in zip(sums, wide_sums, strict=True):
+                b.store(b.fptrunc(total(narrow, wide), narrow.type.pointee), narrow)
 
     def lane_columns(self, domain: str | None) -> Any:
         columns = list(range(self.lanes))
@@ -177,7 +196,7 @@ class RowLoop(Vectors):
                 return constant(F32, [step.attr] * self.lanes)
             case "option":
                 bits = self.word(self.options, self.program.options.index(step.attr))
-                return self.splat(b.fptrunc(b.bitcast(bits, ir.DoubleType()), F32))
+                return self.splat(b.fptrunc(b.bitcast(bits, F64), F32))
             case "width":
                 return self.splat(b.sitofp(self.width, F32))
             case "spread":

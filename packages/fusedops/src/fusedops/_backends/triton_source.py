@@ -211,14 +211,22 @@ class TritonSource:
             for index in sweep.reductions:
                 identity = _IDENTITY[self.program.steps[index].op]
                 self.reduce(index, f"tl.full([{self.blocks.rows}, 1], {identity}, tl.float32)", first=True)
+            # The blocks' sums are added in float64, so that no error piles up.
+            sums = [f"v{index}" for index in sweep.reductions if self.program.steps[index].op != "max"]
+            self.cast(sums, "float64")
             with self.block(f"for left in range(0, {domain}_width, {self.blocks.columns[domain]}):"):
                 self.set_columns(domain, "left")
                 for index, block in self.body(sweep).items():
                     self.reduce(index, block, first=False)
+            self.cast(sums, "float32")
             if any(store.accumulate for store in sweep.stores):
                 self.line("tl.debug_barrier()")  # the next row reads these sums back
             self.known = numbers
         self.known.update(sweep.reductions)
+
+    def cast(self, names: list[str], dtype: str) -> None:
+        for name in names:
+            self.line(f"{name} = {name}.to(tl.{dtype})")
 
     def reduce(self, index: int, block: str, *, first: bool) -> None:
         """Take a block of columns into a reduction."""

@@ -20,16 +20,17 @@ Activation = Literal["silu", "gelu", "gelu_tanh", "quick_gelu", "relu", "relu2",
 Activated = tuple[Value, Callable[[Value], Value]]
 
 
-def _self_gated(x: Value, logit: Value, x_times_slope: Value) -> Activated:
-    """x * sigmoid(logit), where the logit is a function of x."""
+def _self_gated(x: Value, logit: Value, slope: Value | float | None = None) -> Activated:
+    """x * sigmoid(logit), where the logit is a function of x, with a slope of 1 unless given."""
     gate = sigmoid(logit)
-    return x * gate, lambda grad: grad * (gate + gate * (1 - gate) * x_times_slope)
+    bump = gate * (1 - gate) * x  # First, since it is zero wherever `x * slope` would overflow.
+    return x * gate, lambda grad: grad * (gate + (bump * slope if slope else bump))
 
 
 def _gelu_tanh(x: Value) -> Activated:
     linear = math.sqrt(8 / math.pi)
     cubic = 0.044715 * linear
-    return _self_gated(x, x * (linear + cubic * (x * x)), x * (linear + 3 * cubic * (x * x)))
+    return _self_gated(x, x * (linear + cubic * (x * x)), linear + 3 * cubic * (x * x))
 
 
 def _gelu(x: Value) -> Activated:
@@ -52,10 +53,10 @@ def _sigmoid(x: Value) -> Activated:
 
 
 ACTIVATIONS: dict[str, Callable[[Value], Activated]] = {
-    "silu": lambda x: _self_gated(x, x, x),
+    "silu": lambda x: _self_gated(x, x),
     "gelu": _gelu,
     "gelu_tanh": _gelu_tanh,
-    "quick_gelu": lambda x: _self_gated(x, 1.702 * x, 1.702 * x),
+    "quick_gelu": lambda x: _self_gated(x, 1.702 * x, 1.702),
     "relu": _relu,
     "relu2": _relu2,
     "sigmoid": _sigmoid,

@@ -80,6 +80,7 @@ _ADD = Kernel(_NAME, ("total", "part"), (), _describe_sum, lambda total, part: {
 def _checked(values: Sequence[Any], needs: Sequence[bool], **more: Tensor) -> Arguments:
     args = Arguments(_NAME, dict(zip(_ARGUMENTS, values, strict=True)) | more)
     args.check_devices()
+    args.check_storage(args.tensors())
     x, weight = args.tensor("x", min_dim=1), args.tensor("weight", min_dim=2)
     args.check_shape("weight", (weight.shape[0], x.shape[-1]))
     if weight.shape[0] == 0:
@@ -94,6 +95,12 @@ def _checked(values: Sequence[Any], needs: Sequence[bool], **more: Tensor) -> Ar
     if more:
         args.check_shape("grad_loss", _loss_shape(args))
     return args
+
+
+def _check_storage(*tensors: Tensor | None, **more: Tensor) -> None:
+    if not torch.compiler.is_compiling():
+        args = Arguments(_NAME, dict(zip(_ARGUMENTS, tensors, strict=False)) | more)
+        args.check_storage(args)
 
 
 def _loss_shape(args: Arguments) -> Sequence[int]:
@@ -115,6 +122,24 @@ def _buffers(args: Arguments, needs: Sequence[bool]) -> list[Tensor]:
     shapes = [args[name].shape if needed else (0,) for name, needed in zip(_OPERANDS, needs, strict=True)]
     layouts = zip([_loss_shape(args), *shapes], (wide, narrow, wide, wide), strict=True)
     return [x.new_empty(shape, dtype=dtype) for shape, dtype in layouts]
+
+
+def _chunk_rows(classes: int, width: int, dtype: torch.dtype) -> int:
+    """A chunk of logits takes about a quarter of the memory of the weight's gradient."""
+    return max(width // dtype.itemsize, _MIN_CHUNK_ROWS, _MIN_CHUNK_BYTES // (classes * dtype.itemsize))
+
+
+def peak_bytes(rows: int, weight: Tensor, dtype: torch.dtype) -> int:
+    """The most memory that a loss and its gradients take beside their operands, which have `dtype`."""
+    classes, width = weight.shape
+    narrow = torch.float32 if weight.is_cpu and is_slow_to_multiply(dtype) else dtype
+    gradients = rows * width * narrow.itemsize + weight.requires_grad * weight.numel() * 4
+    chunk_rows = min(rows, _chunk_rows(classes, width, narrow))
+    chunk = chunk_rows * (classes + 2 * width) * narrow.itemsize
+    blocks = weight.is_cpu * min(classes, _MAX_ONEDNN_TERMS) * (chunk_rows + width) * narrow.itemsize
+    widened = (narrow != dtype) * weight.numel() * 4
+    rounded = (dtype != torch.float32) * (rows + weight.requires_grad * classes) * width * dtype.itemsize
+    return gradients + max(chunk + blocks + widened, rounded)
 
 
 def _onednn_in_runs(left: Tensor, right: Tensor) -> Tensor:
@@ -155,13 +180,14 @@ def _sweep(args: Arguments, needs: Sequence[bool], grad_loss: Tensor | None = No
     losses = loss.view(-1) if args["reduction"] == "none" else loss.new_zeros(len(target))
     row_grads = (loss.new_ones(()) if grad_loss is None else grad_loss.to(wide).flatten()) / divisor
 
-    # A chunk of logits takes about a quarter of the memory of the weight's gradient.
-    most = max(width // narrow.itemsize, _MIN_CHUNK_ROWS, _MIN_CHUNK_BYTES // (classes * narrow.itemsize))
+    most = _chunk_rows(classes, width, narrow)
     chunks = rows.tensor_split(math.ceil(len(rows) / most)) if len(rows) else ()
     on_onednn = 0 < width <= _MAX_ONEDNN_TERMS and suits_onednn(weight)
     all_on_onednn = on_onednn and onednn_beats_blas() and len(rows) * weight.numel() >= _MIN_ONEDNN_WORK
     scratch = advise_huge_pages(weight.new_empty(len(chunks[0]) if chunks and not on_onednn else 0, classes))
     options = [*(args[name] for name in _OPTIONS), needs[2]]
+    # A float32 sum over thousands of chunks would drift. Apple's devices have no float64.
+    bias_sum = grad_bias if x.is_mps else grad_bias.double()
     start = 0
     for chunk in chunks:
         count = len(chunk)
@@ -181,8 +207,9 @@ def _sweep(args: Arguments, needs: Sequence[bool], grad_loss: Tensor | None = No
         elif needs[0]:
             grad_x.view(x.shape)[index] = torch.mm(results[0], weight, out=inputs)
         if needs[2]:
-            grad_bias += results[1]
+            bias_sum += results[1]
         del logits, results  # before the next chunk is allocated
+    grad_bias = bias_sum.to(wide)
     return [loss if args["reduction"] == "none" else losses.sum() / divisor, grad_x, grad_weight, grad_bias]
 
 
@@ -241,7 +268,9 @@ def _differentiate(ctx: Any, grad_loss: Tensor | None, *_: None) -> tuple[Tensor
     needs = list(ctx.needs_input_grad[:3])
     if grad_loss is None:
         return (None,) * len(ctx.needs_input_grad)
+    _check_storage(grad_loss=grad_loss)
     if torch.is_grad_enabled() or is_batched(grad_loss):
+        _check_storage(*tensors)
         grads = _composite_gradients(grad_loss, tensors, ctx.options, needs)
     elif ctx.is_early and ctx.ready == needs:
         early = (
@@ -324,6 +353,7 @@ def linear_cross_entropy(
     >>> linear_cross_entropy(torch.ones(2, 3), torch.zeros(4, 3), torch.tensor([3, -100]))
     tensor(1.3863)
     """
+    _check_storage(x, weight, bias, target)  # before PyTorch's own ops read them
     device = x.device.type
     if device != "meta" and torch.is_autocast_enabled(device):
         dtype = torch.get_autocast_dtype(device)

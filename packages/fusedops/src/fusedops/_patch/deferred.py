@@ -1,14 +1,13 @@
-"""Runs a block's own forward, and fuses the arithmetic that it does between its children.
+"""Values that are computed only when something needs their elements, by one kernel if they have a known form.
 
-The block is given `Deferred` objects in place of its activations. Sums, products, casts, norms and
-activations of those only build an expression. Anything else computes it first, by one kernel where it has a
-known form. The children, their hooks and the caller see only ordinary tensors.
+Their sums, products, casts, norms and activations only build an expression. Anything else computes it first.
 """
 
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable
+import weakref
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -17,50 +16,35 @@ from torch import Tensor, nn
 
 from .._ops.activation import glu
 from .._ops.mul_add import mul_add
-from .._torch_private import has_hooks, tables_of
-from .layers import Norm
-from .rule import Forward, Probe, Rule, installed_rule, shadowed
+from .._torch_private import share_storage, version_of
+from .strides import is_row_major
 
 
-def block_rule(effect: str, probe: Probe, check: Callable[[Any], object] = Rule.check) -> Rule:
-    return Rule(effect, _deferring, probe, check)
+class Expressions:
+    """Those of one call of a block. They have to be computed before anything writes to their operands."""
 
+    def __init__(self) -> None:
+        self._references: list[weakref.ref[Deferred]] = []
 
-def _deferring(original: Forward) -> Forward:
-    def forward(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
-        children = tables_of(self)[2].items()
-        shadow = shadowed(self, {name: _Child(child) for name, child in children if _is_callable(child)})
-        keywords = {
-            name: _deferred(value) if name == "hidden_states" else value for name, value in kwargs.items()
-        }
-        return computed(original(shadow, *map(_deferred, args[:1]), *args[1:], **keywords))
+    def start(self, value: Any) -> Any:
+        is_activation = type(value) is Tensor and _is_operand(value) and value.dim() > 1
+        return Deferred(self, "tensor", None, (value,), value.shape, value.dtype) if is_activation else value
 
-    return forward
+    def add(self, expression: Deferred) -> None:
+        self._references.append(weakref.ref(expression))
 
+    def compute_all(self) -> None:
+        computed(self._waiting())
 
-def _is_callable(module: nn.Module | None) -> bool:
-    return module is not None and not isinstance(module, nn.ModuleList | nn.ModuleDict | nn.Sequential)
+    def compute_readers_of(self, arguments: Any) -> None:
+        for expression in self._waiting():
+            if any(share_storage(a, b) for a in _tensors(expression) for b in _tensors(arguments)):
+                computed(expression)
 
-
-class _Child:
-    def __init__(self, module: nn.Module) -> None:
-        self._module = module
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._module, name)
-
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        module = self._module
-        rule = installed_rule(module)
-        if rule and rule.formula and len(args) == 1 and not kwargs and not has_hooks(module):
-            (x,), formula = args, rule.formula(module)
-            if type(x) is Deferred and (
-                not isinstance(formula, Norm) or formula.result_dtype(x.dtype, x) == x.dtype
-            ):
-                kind = "norm" if isinstance(formula, Norm) else "activation"
-                return Deferred(kind, module, (x,), x.shape, x.dtype, formula)
-        result = module(*computed(args), **computed(kwargs))
-        return tuple(map(_deferred, result)) if type(result) is tuple else _deferred(result)
+    def _waiting(self) -> list[Deferred]:
+        """The last comes first, so that it can still fuse with its parts."""
+        alive = [reference() for reference in reversed(self._references)]
+        return [each for each in alive if each is not None and each._function is not None]
 
 
 class Deferred:
@@ -68,6 +52,7 @@ class Deferred:
 
     def __init__(
         self,
+        pending: Expressions,
         kind: str,
         function: Callable[..., Tensor] | None,
         operands: tuple[Any, ...],
@@ -75,18 +60,27 @@ class Deferred:
         dtype: torch.dtype,
         formula: Any = None,
     ) -> None:
-        self._kind, self._function, self._operands, self._formula = kind, function, operands, formula
+        self._pending, self._kind, self._function = pending, kind, function
+        self._operands, self._formula = operands, formula
         self.shape, self.dtype, self.ndim = shape, dtype, len(shape)
         self.device: torch.device = operands[0].device
         self.is_cpu = self.device.type == "cpu"
+        if function is not None:
+            self._versions = {tensor: version_of(tensor) for tensor in _tensors(operands)}
+            pending.add(self)
 
     def _settle(self, tensor: Tensor) -> Tensor:
-        self._kind, self._function, self._operands = "tensor", None, (tensor,)
+        self._kind, self._function, self._operands, self._versions = "tensor", None, (tensor,), {}
         return tensor
 
     def _tensor(self) -> Tensor:
         if self._function is None:
             return self._operands[0]
+        if any(t in self._versions and version_of(t) != self._versions[t] for t in _tensors(self)):
+            raise RuntimeError(
+                "a child of a patched block wrote in place to a tensor that it was not given, and that the "
+                "block had yet to read: have it write to a copy, or call fusedops.unpatch on that block"
+            )
         # A cast at the end only chooses the dtype that the kernel rounds to.
         expression = self._operands[0] if self._kind == "cast" else self
         for fuse in _modulated_norm, _gated_sum, _gated_activation:
@@ -97,7 +91,7 @@ class Deferred:
     def _cast(self, dtype: torch.dtype) -> Deferred:
         if dtype == self.dtype:
             return self
-        return Deferred("cast", lambda x: x.to(dtype), (self,), self.shape, dtype)
+        return Deferred(self._pending, "cast", lambda x: x.to(dtype), (self,), self.shape, dtype)
 
     def float(self) -> Deferred:
         return self._cast(torch.float32)
@@ -117,31 +111,32 @@ class Deferred:
     def __getattr__(self, name: str) -> Any:
         found = getattr(self._tensor(), name)
         if callable(found):
-            return lambda *args, **kwargs: found(*computed(args), **computed(kwargs))
+            return lambda *args, **kwargs: self._call(name, found, args, kwargs)
         return found
 
     @classmethod
     def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if function in (Tensor.add, Tensor.mul) and len(args) == 2 and not kwargs:  # a tensor on the left
             return _binary(function.__name__, *args)
-        return function(*computed(args), **computed(kwargs or {}))
+        first = next(value for value in _leaves((args, kwargs)) if type(value) is cls)
+        return first._call(function.__name__, function, args, kwargs or {})
+
+    def _call(self, name: str, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        is_in_place = name.strip("_") in _WRITERS or (name.endswith("_") and not name.endswith("__"))
+        if is_in_place or "out" in kwargs or kwargs.get("inplace"):
+            self._pending.compute_all()
+        return function(*computed(args), **computed(kwargs))
 
 
 def _forwarded(name: str) -> Callable[..., Any]:
-    return lambda self, *args: getattr(self._tensor(), name)(*computed(args))
+    return lambda self, *args: self.__getattr__(name)(*args)
 
 
 # Python looks for these on the class, and never asks `__getattr__`.
-_OPERATORS = "getitem setitem len iter neg sub rsub truediv rtruediv pow matmul rmatmul eq ne lt le gt ge"
-for _name in (*_OPERATORS.split(), "iadd", "isub", "imul", "itruediv"):
+_READERS = "getitem len iter neg sub rsub truediv rtruediv pow matmul rmatmul eq ne lt le gt ge"
+_WRITERS = ("setitem", "iadd", "isub", "imul", "itruediv")
+for _name in (*_READERS.split(), *_WRITERS):
     setattr(Deferred, f"__{_name}__", _forwarded(f"__{_name}__"))
-
-
-def _deferred(value: Any) -> Any:
-    is_activation = (
-        type(value) is Tensor and not value.is_nested and value.is_floating_point() and value.dim() > 1
-    )
-    return Deferred("tensor", None, (value,), value.shape, value.dtype) if is_activation else value
 
 
 def computed(value: Any) -> Any:
@@ -152,14 +147,35 @@ def computed(value: Any) -> Any:
     return {key: computed(item) for key, item in value.items()} if type(value) is dict else value
 
 
+def _leaves(value: Any) -> Iterator[Any]:
+    if type(value) in (tuple, list, dict):
+        for item in value.values() if type(value) is dict else value:
+            yield from _leaves(item)
+    else:
+        yield value
+
+
+def _tensors(value: Any) -> Iterator[Tensor]:
+    """Those in the arguments of a call, or those that an expression has yet to read."""
+    for leaf in _leaves(value):
+        if type(leaf) is Deferred:
+            yield from _tensors(leaf._operands)
+        elif isinstance(leaf, Tensor):
+            yield leaf
+
+
+def _is_operand(x: Any) -> bool:
+    """With others, a kernel's result could have other strides than PyTorch's."""
+    return type(x) in (Tensor, nn.Parameter) and x.is_floating_point() and is_row_major(x) and x.dim() > 0
+
+
 def _binary(kind: str, a: Any, b: Any) -> Any:
     function = getattr(operator, kind)
-    if not all(
-        type(x) in (Deferred, Tensor, nn.Parameter) and x.ndim and x.dtype.is_floating_point for x in (a, b)
-    ):
+    if not all(type(x) is Deferred or _is_operand(x) for x in (a, b)):
         return function(computed(a), computed(b))
     shape = a.shape if a.shape == b.shape else torch.Size(np.broadcast_shapes(a.shape, b.shape))
-    return Deferred(kind, function, (a, b), shape, torch.promote_types(a.dtype, b.dtype))
+    pending = (a if type(a) is Deferred else b)._pending
+    return Deferred(pending, kind, function, (a, b), shape, torch.promote_types(a.dtype, b.dtype))
 
 
 def _is(value: Any, kind: str) -> bool:

@@ -8,9 +8,11 @@ from torch import Tensor
 
 from .._ops.activation import Activation, bias_act
 from .._ops.norm import add_layer_norm, add_rms_norm, default_eps, layer_norm, rms_norm
+from ..nn import may_be_channels_last
 from .probe import rows
 from .rebind import Unsupported
 from .rule import Forward, Rule
+from .strides import has_one_order, is_row_major
 
 _PLAIN = (torch.nn.Parameter, Tensor, type(None))
 
@@ -27,6 +29,7 @@ class Norm(NamedTuple):
     # The result's dtype for a weight of another: the "input"'s, the "promoted" one, or "unknown".
     mixed_dtype: str = "input"
     autocasts: bool = False  # whether an accelerator's autocast widens its result
+    is_native: bool = False  # whether it is PyTorch's own norm op, and not a chain of elementwise ones
 
     def result_dtype(self, dtype: torch.dtype, x: Any) -> torch.dtype | None:
         """None if only the module's own forward knows, or should raise."""
@@ -42,6 +45,11 @@ class Norm(NamedTuple):
         if self.weight is None or self.weight.dtype == dtype or self.mixed_dtype == "input":
             return dtype
         return torch.promote_types(dtype, self.weight.dtype) if self.mixed_dtype == "promoted" else None
+
+    def knows_strides(self, x: Tensor) -> bool:
+        if self.is_native:
+            return self.is_centered or not may_be_channels_last(x)
+        return is_row_major(x) or (x.stride(-1) == 1 and has_one_order(x))
 
     def __call__(self, x: Tensor, gain: Tensor | None = None, shift: Tensor | None = None) -> Tensor:
         """`norm(x) * gain + shift`."""
@@ -76,9 +84,15 @@ def norm_rule(effect: str, formula: Callable[[Any], Norm], *, is_one_op: bool = 
     def make(original: Forward) -> Forward:
         def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
             norm = formula(self)
-            if len(args) != 1 or kwargs or (dtype := norm.result_dtype(args[0].dtype, args[0])) is None:
+            if len(args) != 1 or kwargs:
                 return original(self, *args, **kwargs)
-            return norm(args[0] if args[0].dtype == dtype else args[0].to(dtype))
+            (x,) = args
+            if (dtype := norm.result_dtype(x.dtype, x)) is None or not (
+                x.is_contiguous() or norm.knows_strides(x)
+            ):
+                return original(self, x)
+            y = norm(x if x.dtype == dtype else x.to(dtype))
+            return y.contiguous() if norm.is_native else y
 
         return forward
 
@@ -103,7 +117,7 @@ def activation_rule(formula: Callable[[Any], Activation], *, ops: int = 1) -> Ru
 
     def make(original: Forward) -> Forward:
         def forward(self: Any, x: Tensor) -> Tensor:
-            return bias_act(x, act=formula(self))
+            return bias_act(x, act=formula(self)) if has_one_order(x) else original(self, x)
 
         return forward
 

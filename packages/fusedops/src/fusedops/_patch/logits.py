@@ -8,26 +8,23 @@ they are read.
 
 from __future__ import annotations
 
-import inspect
-from collections.abc import Callable, Iterable
+import operator
+import weakref
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode
+from torch import Tensor
 
-from .._backends import backend
 from .._ops.linear_cross_entropy import linear_cross_entropy
 from .._torch_private import (
+    before_data_is_taken,
     forbid_raw_access,
-    has_hooks,
-    is_transformed,
+    without_torch_dispatch,
     without_torch_function,
     wrapper_like,
 )
-from .rebind import Unsupported
-from .rule import Forward, Rule, shadowed
 
 aten = torch.ops.aten
 _ALIASES = (aten.view.default, aten._unsafe_view.default, aten.detach.default, aten.alias.default)
@@ -37,95 +34,54 @@ _STEP_NODES = {
 }
 # These read the memory without going through the dispatcher, or are how people get a tensor to keep.
 _READERS = {
-    *(Tensor.numpy, Tensor.tolist, Tensor.data_ptr, Tensor.untyped_storage, Tensor.share_memory_),
+    *(Tensor.numpy, Tensor.tolist, Tensor.data_ptr, Tensor.untyped_storage, Tensor.storage),
     *(Tensor.__array__, Tensor.__dlpack__, Tensor.__repr__, Tensor.__reduce_ex__, Tensor.__deepcopy__),
     *(Tensor.detach, torch.detach, Tensor.data.__get__),  # type: ignore[attr-defined]
 }
-_ADVICE = "use logits.clone(), or patch(model, loss=False)"
-_WATCHERS = (Tensor.register_hook, Tensor.retain_grad)
+# These change what the tensor itself points at.
+_REBINDERS = {Tensor.data.__set__, Tensor.share_memory_}  # type: ignore[attr-defined]
 
 
-def head_rule() -> Rule:
-    """It has no probe: it assumes nothing of the model's code, and checks each call instead."""
-    return Rule("linear_cross_entropy", _with_lazy_head, None, _check_head, takes_activations=False)
-
-
-def _check_head(model: nn.Module) -> None:
-    if not isinstance(getattr(model, "lm_head", None), nn.Module):
-        raise Unsupported("it has no lm_head")
-
-
-def _with_lazy_head(original: Forward) -> Forward:
-    names = list(inspect.signature(original).parameters)[1:]
-    if "labels" not in names:
-        raise Unsupported("it takes no labels")
-
-    def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
-        labels = dict(zip(names, args, strict=False), **kwargs).get("labels")
-        # Evaluation reads the logits, and a backward hook reads their gradient.
-        is_training = labels is not None and torch.is_grad_enabled() and not is_transformed()
-        if is_training and not has_hooks(self.lm_head, backward_only=True):
-            self = shadowed(self, {"lm_head": _LazyHead(self.lm_head)})
-        return original(self, *args, **kwargs)
-
-    return forward
-
-
-class _LazyHead(TorchFunctionMode):
-    """Calls the head, with its hooks and wrappers, and defers the product wherever inside that happens."""
-
-    def __init__(self, head: nn.Module) -> None:
-        super().__init__()
-        self._head = head
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._head, name)
-
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        # An adapter on the head adds to the product at once, so there is nothing to save.
-        if sum(parameter.dim() > 1 and parameter.requires_grad for parameter in self._head.parameters()) > 1:
-            return self._head(*args, **kwargs)
-        with self:
-            return self._head(*args, **kwargs)
-
-    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if function is F.linear and not kwargs and (lazy := _lazy_linear(*args)) is not None:
-            return lazy
-        return function(*args, **kwargs or {})
-
-
-def _lazy_linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor | None:
-    operands = [t for t in (x, weight, bias) if t is not None]
-    if any(type(t) not in (Tensor, nn.Parameter) or t.is_nested or backend(t) == "torch" for t in operands):
-        return None
-    if not (x.dim() > 1 and weight.dim() == 2 and x.shape[-1] == weight.shape[1]):
-        return None
-    if x.numel() < x.shape[-1] ** 2 / 2:  # The logits are smaller than the weight's copy and gradient.
-        return None
-    is_autocast = torch.is_autocast_enabled(x.device.type)
-    dtype = torch.get_autocast_dtype(x.device.type) if is_autocast else x.dtype
-    if not dtype.is_floating_point or not (is_autocast or all(t.dtype == dtype for t in operands)):
-        return None
+def lazy_linear(x: Tensor, weight: Tensor, bias: Tensor | None, dtype: torch.dtype) -> Tensor:
+    """`F.linear` in `dtype`, not yet computed."""
+    before_data_is_taken(_give_memory)
     product = _Product(*(t if t is None else t.to(dtype, copy=True) for t in (x, weight, bias)))
-    return _Linear.apply(product, product.x, product.weight, product.bias)
+    return _Linear.apply(product, *product.operands)
+
+
+class _Watchers:
+    """Who may want the gradient of some logits, which a fused loss would go round."""
+
+    def __init__(self) -> None:
+        self.have_asked = False
+        self.tensors: list[weakref.ref[Tensor]] = []
+
+    def __bool__(self) -> bool:
+        return self.have_asked or any(
+            t is not None and t.retains_grad for t in map(operator.call, self.tensors)
+        )
 
 
 class _Product:
-    """The operands, with their history, and what has become of their result."""
+    """The operands, with their history."""
 
     def __init__(self, x: Any, weight: Any, bias: Tensor | None) -> None:
-        self.x, self.weight, self.bias = x, weight, bias
-        self.is_watched = self.is_bypassed = False
-
-    def compute(self) -> Tensor:
-        with torch.autocast(self.x.device.type, enabled=False):
-            return F.linear(self.x, self.weight, self.bias)
+        self.x, self.weight, self.bias = self.operands = x, weight, bias
+        self.watchers = _Watchers()
 
 
 class _Step(NamedTuple):
     op: Any
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
+
+
+def _evaluate(operands: Sequence[Any], steps: Sequence[_Step]) -> Tensor:
+    with torch.autocast(operands[0].device.type, enabled=False):
+        tensor = F.linear(*operands)
+        for op, args, kwargs in steps:
+            tensor = op(tensor, *args, **kwargs)
+    return tensor
 
 
 class _Values:
@@ -138,19 +94,18 @@ class _Values:
     def compute(self) -> Tensor:
         if self.tensor is None:
             with torch.inference_mode(False), torch.no_grad():
-                tensor = self.product.compute()
-                for op, args, kwargs in self.steps:
-                    tensor = op(tensor, *args, **kwargs)
-            self.tensor = tensor
+                self.tensor = _evaluate(self.product.operands, self.steps)
         return self.tensor
 
 
 class Logits(Tensor):
     _source: _Values
+    _has_memory = False
 
     def __new__(cls, values: _Values, meta: Tensor) -> Logits:
         logits = wrapper_like(cls, meta, values.product.x.device)
         logits._source = values
+        values.product.watchers.tensors.append(weakref.ref(logits))
         forbid_raw_access(logits)
         return logits
 
@@ -158,27 +113,24 @@ class Logits(Tensor):
     def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         with without_torch_function():
-            if function is torch.autograd.grad:
-                _watch(args[1])
             if function is F.cross_entropy and (loss := _fused_loss(*args, **kwargs)) is not None:
                 return loss
             if function in _READERS:
                 return function(_plain(args[0]).detach(), *args[1:], **kwargs)
-            if function in _WATCHERS and not _is_fsdps(*args[1:]):
+            if function is torch.autograd.grad:
+                _watch(args[1])
+            elif function is Tensor.register_hook and not only_moves_tensors(*args[1:]):
                 _watch(args[:1])
-            if function == Tensor.data.__set__:  # type: ignore[attr-defined]
-                raise RuntimeError(f"the logits of a patched model cannot be given other data: {_ADVICE}")
-            if function in (Tensor.clone, torch.clone) and torch.is_grad_enabled():  # DDP's own is not.
+            elif function in _REBINDERS:
+                _give_memory(args[0])
+            elif function in (Tensor.clone, torch.clone) and args and torch.is_grad_enabled():  # not DDP's
                 args[0]._source.compute()
-            result = function(*args, **kwargs)
-            if function == Tensor.grad.__get__ and result is not None:  # type: ignore[union-attr]
-                _watch(args)
-            return result
+            return function(*args, **kwargs)
 
     @classmethod
     def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         kwargs, first = kwargs or {}, args[0] if args else None
-        if type(first) is cls and first._source.tensor is None:
+        if type(first) is cls and first._source.tensor is None and not torch.is_inference_mode_enabled():
             values = first._source
             if op in _ALIASES or _is_step(op, first, args[1:], kwargs):
                 meta = torch.empty(first.shape, dtype=first.dtype, device="meta")
@@ -186,9 +138,21 @@ class Logits(Tensor):
                 if op not in _ALIASES:
                     values = _Values(values.product, (*values.steps, _Step(op, args[1:], kwargs)))
                 return cls(values, meta)
-        if torch.Tag.inplace_view in op.tags and op is not aten.detach_.default:
-            raise RuntimeError(f"the logits of a patched model cannot take {op}: {_ADVICE}")
-        return op(*_plain(args), **{name: _plain(value) for name, value in kwargs.items()})
+        kwargs = {name: _plain(value) for name, value in kwargs.items()}
+        if type(first) is cls and torch.Tag.inplace_view in op.tags:
+            _give_memory(first)
+            others = _plain(args[1:])
+            with without_torch_dispatch():
+                return op(first, *others, **kwargs)
+        return op(*_plain(args), **kwargs)
+
+
+def _give_memory(tensor: Tensor) -> None:
+    """Make lazy logits point at their values themselves, as an ordinary tensor does."""
+    if type(tensor) is Logits and not tensor._has_memory:
+        with torch.inference_mode(False), without_torch_function():
+            values, tensor._has_memory = _plain(tensor), True
+            tensor.data = values
 
 
 def _is_step(op: Any, logits: Tensor, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
@@ -205,25 +169,24 @@ def _is_step(op: Any, logits: Tensor, args: tuple[Any, ...], kwargs: dict[str, A
 
 
 def _plain(value: Any) -> Any:
+    if type(value) is Logits and value._has_memory:
+        with without_torch_dispatch(), without_torch_function():
+            return value.detach()
     if type(value) is Logits:
         return value._source.compute().view(value.shape)
     return type(value)(map(_plain, value)) if type(value) in (list, tuple) else value
 
 
-def _is_fsdps(hook: Any = None) -> bool:
-    """FSDP hooks every output to learn when the backward pass gets there, and reads no gradient."""
-    return str(getattr(getattr(hook, "func", hook), "__module__", "")).startswith("torch.distributed.")
+def only_moves_tensors(hook: Any = None) -> bool:
+    """Whether a hook or a wrapper is FSDP's or that of Accelerate's `device_map`, which read no values."""
+    module = str(getattr(getattr(hook, "func", hook), "__module__", ""))
+    return module.startswith(("torch.distributed.fsdp.", "accelerate.hooks"))
 
 
 def _watch(tensors: Iterable[Any]) -> None:
-    """Someone wants the gradient of these, to which a fused loss contributes nothing."""
-    for product in (tensor._source.product for tensor in tensors if type(tensor) is Logits):
-        if product.is_bypassed:
-            raise RuntimeError(
-                "the loss of a patched model sends no gradient through its logits: to get that gradient, "
-                "pass no labels and compute the loss from the logits, or use patch(model, loss=False)"
-            )
-        product.is_watched = True
+    for tensor in tensors:
+        if type(tensor) is Logits:
+            tensor._source.product.watchers.have_asked = True
 
 
 class _Linear(torch.autograd.Function):
@@ -246,16 +209,29 @@ class _Linear(torch.autograd.Function):
         return None, *(formula() if need else None for formula, need in zip(formulas, needs, strict=True))
 
 
-class _Through(torch.autograd.Function):
-    """`x`, with the logits on its way back though they get no gradient: FSDP's hooks hang on them."""
+class _Junction(torch.autograd.Function):
+    """A fused loss, whose gradient goes through the logits after all if someone is waiting for it there.
+
+    Otherwise they get None, which still fires the hooks that FSDP has hung on them.
+    """
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, logits: Tensor) -> Tensor:
-        return x.view_as(x)
+    def forward(ctx: Any, loss: Tensor, logits: Logits, target: Tensor, options: dict[str, Any]) -> Tensor:
+        product = logits._source.product
+        ctx.save_for_backward(target, *product.operands)
+        ctx.watchers, ctx.steps, ctx.options = product.watchers, logits._source.steps, options
+        ctx.set_materialize_grads(False)
+        return loss.clone()
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-        return grad, None
+    def backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, ...]:
+        if grad is None or not ctx.watchers:
+            return grad, None, None, None
+        (target, *operands), create_graph = ctx.saved_tensors, torch.is_grad_enabled()
+        with torch.enable_grad():
+            logits = _evaluate(operands, ctx.steps).flatten(0, -2)
+            loss = F.cross_entropy(logits, target, **ctx.options)
+        return None, *torch.autograd.grad(loss, logits, grad, create_graph=create_graph), None, None
 
 
 def _fused_loss(logits: Any, target: Tensor, **options: Any) -> Tensor | None:
@@ -268,7 +244,7 @@ def _fused_loss(logits: Any, target: Tensor, **options: Any) -> Tensor | None:
         for name in ("ignore_index", "reduction", "label_smoothing")
         if name in options
     }
-    if product.is_watched or softcap is None or any(value is not None for value in options.values()):
+    if product.watchers or softcap is None or any(value is not None for value in options.values()):
         return None
     if (
         logits.shape != (*target.shape, len(product.weight))
@@ -278,12 +254,12 @@ def _fused_loss(logits: Any, target: Tensor, **options: Any) -> Tensor | None:
         return None
     if logits.dtype != torch.float32 or (torch.is_grad_enabled() and not _has_plain_history(logits)):
         return None
-    product.is_bypassed = True
-    x = _Through.apply(product.x, logits).flatten(0, -2)
+    x, weight, bias = product.operands
     with torch.autocast(x.device.type, enabled=False):
-        return linear_cross_entropy(
-            x, product.weight, target, bias=product.bias, softcap=softcap or None, **known
+        loss = linear_cross_entropy(
+            x.flatten(0, -2), weight, target, bias=bias, softcap=softcap or None, **known
         )
+    return _Junction.apply(loss, logits, target, known)
 
 
 def _has_plain_history(logits: Tensor) -> bool:

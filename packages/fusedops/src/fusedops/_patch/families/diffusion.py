@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ..._ops.activation import bias_act
 from ..._ops.rope import rope
-from ..deferred import block_rule
+from ..blocks import block_rule
 from ..layers import Norm, gelu_name, norm_rule
 from ..probe import noise
 from ..rebind import Unsupported, with_global, with_local
@@ -149,7 +149,7 @@ def _continuous_modulation(norm: Any) -> dict[str, Any]:
 _GATED = "add_layer_norm, mul_add"
 RULES = {
     "FP32LayerNorm": norm_rule(
-        "layer_norm", lambda m: Norm(True, m.normalized_shape, m.eps, m.weight, m.bias)
+        "layer_norm", lambda m: Norm(True, m.normalized_shape, m.eps, m.weight, m.bias, is_native=True)
     ),
     "RMSNorm": norm_rule(
         "rms_norm", lambda m: Norm(False, m.dim, m.eps, m.weight, m.bias, mixed_dtype="unknown")

@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 
 from ..._ops.rope import rope
-from ..deferred import block_rule
+from ..blocks import block_rule
+from ..head import head_rule
 from ..layers import Norm, activation_rule, norm_rule
-from ..logits import head_rule
 from ..probe import noise
 from ..rebind import Unsupported, with_global
 from ..rule import Forward, Rule, installed_rule

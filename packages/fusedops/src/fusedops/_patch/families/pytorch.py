@@ -6,11 +6,20 @@ from ..layers import Norm, activation_rule, gelu_name, norm_rule
 
 
 def _layer_norm(m: Any) -> Norm:
-    return Norm(True, m.normalized_shape, m.eps, m.weight, m.bias, mixed_dtype="unknown", autocasts=True)
+    return Norm(
+        True,
+        m.normalized_shape,
+        m.eps,
+        m.weight,
+        m.bias,
+        mixed_dtype="unknown",
+        autocasts=True,
+        is_native=True,
+    )
 
 
 def _rms_norm(m: Any) -> Norm:
-    return Norm(False, m.normalized_shape, m.eps, m.weight, autocasts=True)
+    return Norm(False, m.normalized_shape, m.eps, m.weight, autocasts=True, is_native=True)
 
 
 RULES = {
