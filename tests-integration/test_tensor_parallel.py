@@ -13,6 +13,8 @@ from torch.distributed.fsdp import fully_shard
 import clipgrad
 import opfuser as ops
 
+RECIPE = ops.DelayedScaling()
+
 
 def block(**parallel):
     column, row = (
@@ -31,6 +33,29 @@ def step(model, optimizer, seed, part=0, parts=1):
     optimizer.step()
     optimizer.zero_grad()
     return y.detach(), float(norm)
+
+
+def fp8_errors(model, part=0, parts=1):
+    """Of two steps under delayed scaling, against the same model without FP8."""
+    x, errors = torch.randn(64, 8, generator=torch.Generator().manual_seed(3)).chunk(parts)[part], []
+    for _ in range(2):
+        with ops.autocast(recipe=RECIPE):
+            y = model(x)
+        y.square().sum().backward()
+        exact = model(x)
+        errors.append(((y - exact).norm() / (exact - x).norm()).item())
+    return errors
+
+
+def with_histories(model):
+    return model.state_dict() | ops.add_histories(model, RECIPE)
+
+
+def check_fp8_resumes(model, folder, part=0, parts=1):
+    dcp.load(state := with_histories(model.float()), checkpoint_id=folder / "fp8")
+    model.load_state_dict(state)
+    assert all(history.any() for history in ops.add_histories(model, RECIPE).values())
+    assert max(fp8_errors(model, part, parts)) < 0.1
 
 
 def state_of(model, optimizer):
@@ -58,6 +83,9 @@ def run_rank(rank, ranks, folder):
         step(model, optimizer, 0)
         dcp.save(state_of(model, optimizer), checkpoint_id=folder / "checkpoint")
         torch.save([step(model, optimizer, seed) for seed in (1, 2)], folder / f"expected{rank}")
+        model[0][1].weight.to_local().data.mul_(10**rank)  # The checkpoint has only one rank's history.
+        fp8_errors(model.float())
+        dcp.save(with_histories(model), checkpoint_id=folder / "fp8")
     else:
         mesh = dist.device_mesh.init_device_mesh("cpu", (2, 2), mesh_dim_names=("dp", "tp"))
         sharded = fully_shard(
@@ -67,6 +95,7 @@ def run_rank(rank, ranks, folder):
             pair = restored(model, folder)
             for seed, (y, norm) in enumerate(torch.load(folder / "expected0"), 1):
                 torch.testing.assert_close(step(*pair, seed, part, parts), (y.chunk(parts)[part], norm))
+        check_fp8_resumes(block(sequence_parallel=True), folder, rank, 4)
     dist.destroy_process_group()
     os._exit(0)  # A gloo thread that frees a tensor while Python shuts down aborts the process.
 
@@ -83,3 +112,4 @@ def test_saved_on_two_ranks_it_resumes_on_four_and_on_one_with_the_same_norm(tmp
     )
     torch.testing.assert_close(expected[0][1], float(norm), rtol=1e-6, atol=0)
     torch.testing.assert_close([step(model, optimizer, seed) for seed in (1, 2)], expected)
+    check_fp8_resumes(block(), tmp_path)

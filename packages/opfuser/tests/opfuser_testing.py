@@ -48,6 +48,20 @@ def twins(fused, plain, dtype=F64):
     return fused, plain
 
 
+def whole(tensor):
+    return tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor
+
+
+def copy_into(parallel, plain):
+    from torch.distributed.tensor import DTensor, distribute_tensor
+
+    for ours, theirs in zip(parallel.parameters(), plain.parameters(), strict=True):
+        is_sharded = isinstance(ours, DTensor)
+        ours.detach().copy_(
+            distribute_tensor(theirs.detach(), ours.device_mesh, ours.placements) if is_sharded else theirs
+        )
+
+
 def blocks(dtype=F64, bias=False, **options):
     """A gated MLP block from opfuser, and the same from torch.nn."""
 

@@ -6,10 +6,11 @@ import itertools
 import os
 import sys
 
+import parallel_neighbours
 import pytest
 import torch
 import torch.distributed as dist
-from opfuser_testing import F64, dispatched, randomize, sample
+from opfuser_testing import F64, copy_into, dispatched, randomize, sample, whole
 from torch.testing import assert_close
 
 import opfuser as ops
@@ -24,20 +25,6 @@ def block(recompute="cheap", **parallel):
     up, down = ops.Linear(WIDTH, 2 * INNER, **column), ops.Linear(INNER, WIDTH, **row)
     body = ops.Residual(ops.RMSNorm(WIDTH), up, ops.SwiGLU(), down, ops.ConstantScale(0.5))
     return ops.Sequential(body, ops.LayerNorm(WIDTH), recompute=recompute).double()
-
-
-def whole(tensor):
-    return tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor
-
-
-def copy_into(parallel, plain):
-    from torch.distributed.tensor import DTensor, distribute_tensor
-
-    for ours, theirs in zip(parallel.parameters(), plain.parameters(), strict=True):
-        is_sharded = isinstance(ours, DTensor)
-        ours.detach().copy_(
-            distribute_tensor(theirs.detach(), ours.device_mesh, ours.placements) if is_sharded else theirs
-        )
 
 
 def check_block(mesh, splits, recompute, wrap):
@@ -117,7 +104,7 @@ def check_fp8(rank, ranks):
             y = model(x.detach().chunk(ranks)[rank])
         y.square().sum().backward()
         for layer in (1, 3) if step == 2 else ():
-            plain[0][layer].register_buffer("amax_history", model[0][layer].amax_history.clone())
+            plain[0][layer].amax_history = model[0][layer].amax_history.clone()
             model.zero_grad()
     with ops.autocast(recipe=recipe):
         expected = plain(x)
@@ -185,6 +172,8 @@ def run_rank(rank, ranks, store):
     check_fp8(rank, ranks)
     check_what_lies_between(ranks)
     check_errors(ranks)
+    for check in parallel_neighbours.CHECKS:
+        check()
     dist.destroy_process_group()
     os._exit(0)  # A gloo thread that frees a tensor while Python shuts down aborts the process.
 
@@ -197,5 +186,7 @@ def test_against_one_process(ranks, tmp_path):
 def test_without_a_process_group():
     with pytest.raises(RuntimeError, match="init_process_group"):
         ops.Linear(4, 4, tensor_parallel_mode="row")
+    with pytest.raises(RuntimeError, match="init_process_group"):
+        ops.sequence_parallel(torch.nn.Linear(4, 4))
     with pytest.raises(ValueError, match="'diagonal'"):
         ops.Linear(4, 4, tensor_parallel_mode="diagonal")

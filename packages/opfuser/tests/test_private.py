@@ -23,6 +23,14 @@ def test_has_hooks(kind):
         assert not _private.has_hooks(module)
 
 
+def test_has_hooks_can_ignore_a_pair():
+    module = nn.ReLU()
+    module.register_forward_pre_hook(print)
+    for expected in False, True:
+        module.register_forward_hook(print)
+        assert _private.has_hooks(module, ignored=1) == expected
+
+
 def test_members_keeps_repeats():
     layer = nn.ReLU()
     assert _private.members(nn.Sequential(layer, layer)) == [layer, layer]
@@ -127,6 +135,14 @@ def test_take_saved_tensors():
             return grad
 
     Probe.apply(torch.ones((), requires_grad=True)).backward()
+
+
+def test_own_parameters():
+    module, other = nn.Linear(2, 2, bias=False), torch.ones(2, 2)
+    ((table, name, weight),) = _private.own_parameters(module)
+    assert weight is module.weight
+    table[name] = other
+    assert module.weight is other
 
 
 def test_rebound():

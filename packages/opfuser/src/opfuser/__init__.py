@@ -14,6 +14,7 @@ from ._ops.loss import CrossEntropy
 from ._ops.norm import L2Normalization, LayerNorm, RMSNorm
 from ._ops.quantize import Quantize
 from ._ops.simple import ConstantScale, Dropout, Identity, Reshape
+from ._parallel.replicas import sequence_parallel
 from ._registry import (
     Pattern,
     register_backward_fusion,
@@ -71,4 +72,5 @@ __all__ = [
     "register_backward_fusion",
     "register_forward_backward_fusion",
     "register_forward_fusion",
+    "sequence_parallel",
 ]

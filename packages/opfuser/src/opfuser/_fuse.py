@@ -18,6 +18,7 @@ from ._ops.borrowed import Borrowed, lent
 from ._ops.linear import halves_of
 from ._ops.norm import LayerNorm, RMSNorm
 from ._ops.simple import Dropout, Identity
+from ._parallel.replicas import has_summing_hooks
 from ._private import has_saved_tensor_hooks, in_function_forward, members, never_compiled
 from ._product import is_widened, product_dtype
 from ._registry import has_users_fusions
@@ -144,7 +145,8 @@ def _why_left(before: nn.Module | None, layer: nn.Module, after: nn.Module | Non
     kind = type(layer)
     if kind not in _OPERATIONS:
         return "not a supported layer"
-    if reason := why_called(layer, kind):
+    # A pipeline sums the gradients itself.
+    if reason := why_called(layer, kind, ignored_hooks=has_summing_hooks(layer)):
         return reason
     if layer.__dict__.get("inplace") and type(before) not in (nn.Linear, nn.LayerNorm, nn.RMSNorm):
         return "writes to a tensor that may be the caller's"

@@ -44,11 +44,17 @@ def lay_out_inside(module: FusibleOperation, recompute: str) -> list[Item]:
     return [*before, *lay_out(children, recompute), *after]
 
 
-def why_called(module: nn.Module, kind: type[nn.Module], recompute: str | None = None) -> str:
+def has_own_forward(module: nn.Module, kind: type[nn.Module]) -> bool:
+    return type(module).forward is not kind.forward or "forward" in module.__dict__
+
+
+def why_called(
+    module: nn.Module, kind: type[nn.Module], recompute: str | None = None, ignored_hooks: int = 0
+) -> str:
     """What calling `module` does beyond `kind.forward`, if anything."""
-    if has_hooks(module):
+    if has_hooks(module, ignored_hooks):
         return "has a hook"
-    if type(module).forward is not kind.forward or "forward" in module.__dict__:
+    if has_own_forward(module, kind):
         return "has a forward of its own"
     if recompute is not None and module.recompute not in (None, recompute):
         return f"has recompute={module.recompute!r}"

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from itertools import pairwise
 from typing import NamedTuple
 
-from ._registry import FusionFunction, Fusions, encloses_skip
+from ._registry import FusionFunction, Fusions, encloses_skip, skips_communication
 from ._steps import basic_ops_of, is_built_in
 from .op import BasicOperation, FusedOperation, FusibleOperation
 
@@ -67,7 +67,12 @@ def _fuse(ops: Sequence[FusibleOperation], functions: Sequence[FusionFunction]) 
             raise RuntimeError(f"the fusion {function!r} must return the operations it was given, in order")
         if any(encloses_skip(basic_ops_of(op)) for op in ops):
             raise RuntimeError(f"the fusion {function!r} must not cover both ends of a Residual")
+        ops = [part for op in ops for part in _unless_parallel(op)]
     return ops
+
+
+def _unless_parallel(op: FusibleOperation) -> Sequence[FusibleOperation]:
+    return basic_ops_of(op) if skips_communication(op, basic_ops_of(op)) else [op]
 
 
 def _flatten(ops: Sequence[FusibleOperation]) -> list[BasicOperation]:

@@ -13,11 +13,14 @@ from torch.nn.modules import module as module_globals
 Binding = tuple[dict[str, Any], str, Any]
 
 
-def has_hooks(module: nn.Module) -> bool:
-    """Whether calling `module` runs more than its `forward`. PyTorch has no public query."""
+def has_hooks(module: nn.Module, ignored: int = 0) -> bool:
+    """Whether calling `module` runs more than `forward` and `ignored` pairs of hooks around it.
+
+    PyTorch has no public query.
+    """
     return bool(
-        module._forward_pre_hooks
-        or module._forward_hooks
+        len(module._forward_pre_hooks) > ignored
+        or len(module._forward_hooks) > ignored
         or module._backward_pre_hooks
         or module._backward_hooks
         or module_globals._global_forward_pre_hooks
@@ -167,6 +170,11 @@ def bindings(roots: Iterable[nn.Module]) -> list[Binding]:
         for table in (module._parameters, module._buffers)
         for name, tensor in table.items()
     ]
+
+
+def own_parameters(module: nn.Module) -> list[Binding]:
+    """With the table that `rebound` needs."""
+    return [(module._parameters, name, p) for name, p in module._parameters.items() if p is not None]
 
 
 def is_wanted(node: Any) -> bool:

@@ -133,7 +133,7 @@ class Pattern:
         for op, types in zip(match, self.types, strict=True):
             if op is not None and not _behaves_as(op, types):
                 return f"{op.display_name} overrides a pass"
-        if not getattr(self.fused, "handles_communication", False) and any(op.communicates for op in window):
+        if skips_communication(self.fused, window):
             return "it is tensor-parallel"
         if encloses_skip(window):
             return "no fusion can cover a whole Residual"
@@ -151,6 +151,11 @@ def _assignments(types: Sequence[OpTypes], ops: Sequence[Any]) -> Iterator[list[
         yield from ([ops[0], *rest] for rest in _assignments(types[1:], ops[1:]))
     if NoneType in kinds:
         yield from ([None, *rest] for rest in _assignments(types[1:], ops))
+
+
+def skips_communication(fused: object, ops: Sequence[BasicOperation]) -> bool:
+    """Whether `fused` would take the place of operations that exchange tensors, without knowing of that."""
+    return not getattr(fused, "handles_communication", False) and any(op.communicates for op in ops)
 
 
 def encloses_skip(ops: Sequence[BasicOperation]) -> bool:

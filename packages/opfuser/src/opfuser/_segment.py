@@ -9,7 +9,7 @@ from torch import Tensor
 from ._fp8 import scope
 from ._fp8.scope import Quantizers
 from ._node import Invocation
-from ._parallel.parameters import with_summed_gradient
+from ._parallel.parameters import with_summed_gradients
 from ._plan import Plan
 from ._registry import Fusions
 from ._steps import has_preparations, new_context, run_preparations
@@ -40,7 +40,7 @@ class Segment:
         return [
             op.parameter_tensors()
             if op.sequence_group is None
-            else [with_summed_gradient(parameter, op.sequence_group) for parameter in op.parameter_tensors()]
+            else with_summed_gradients(op.parameter_tensors(), op.sequence_group)
             for op in self.items
         ]
 

@@ -39,9 +39,9 @@ def enrol(module: nn.Module) -> None:
 
 def history_of(module: nn.Module, rows: int, length: int, device: torch.device) -> Tensor:
     """The module's history, made, moved or resized as needed."""
+    enrol(module)
     old = getattr(module, NAME, None)
     if old is None or (old.shape, old.device) != ((rows, length), device):
-        enrol(module)
         with torch.inference_mode(False):
             new = torch.zeros(rows, length, dtype=torch.float32, device=device)
             if old is not None and not old.is_meta:

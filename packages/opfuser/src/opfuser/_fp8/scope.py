@@ -143,7 +143,7 @@ def _largest_magnitude(x: Tensor) -> Tensor:
 def add_histories(model: nn.Module, recipe: DelayedScaling) -> dict[str, Tensor]:
     """Make the histories that a first step under `recipe` would, and return all of them by state-dict key.
 
-    Add them to a state dict for a format that stores only its entries, such as `torch.distributed.checkpoint`.
+    Add them to a state dict for a format that stores only its entries, as a distributed checkpoint does.
     """
     for module in model.modules():
         ops = [op for part in module.parts() for op in part] if hasattr(module, "parts") else []  # type: ignore[operator]

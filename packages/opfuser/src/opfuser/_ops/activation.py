@@ -10,7 +10,8 @@ from torch import Tensor
 
 from .. import _kernels
 from .._memory import empty
-from .._modes import is_direct
+from .._modes import _is_graph_capturing, is_direct
+from .._parallel.split import unknown_pairing, unpaired_widths
 from ..op import BasicOperation, Gradients, OperationContext
 from .derive import differentiate
 
@@ -85,6 +86,8 @@ class Activation(BasicOperation):
         """Check the input and fill `ctx`. A forward fusion calls this too."""
         if self.gated and (x.ndim == 0 or x.shape[-1] % 2):
             raise ValueError(f"{type(self).__name__} needs an even last dimension, not {tuple(x.shape)}")
+        if self.gated and not _is_graph_capturing() and unpaired_widths and x.shape[-1] in unpaired_widths:
+            raise unknown_pairing(self.display_name)
         ctx.function, ctx.backend = self.function, _kernels.backend(x)
         ctx.save_for_backward(x)
 

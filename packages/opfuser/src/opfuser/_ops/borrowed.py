@@ -22,6 +22,10 @@ class Borrowed(BasicOperation):
     def owner(self) -> Any:
         return self._owner()
 
+    @property
+    def sequence_group(self) -> Any:
+        return self._owner().__dict__.get("sequence_group")
+
     def __getstate__(self) -> dict[str, Any]:
         return self.__dict__ | {"_owner": self.owner}
 

@@ -13,8 +13,9 @@ from .._fp8.quantizer import Quantizer, plain
 from .._memory import add_into
 from .._modes import _is_graph_capturing
 from .._parallel.group import Group
-from .._parallel.parameters import distributed, gate_paired, local
-from .._parallel.split import WHOLE
+from .._parallel.parameters import distributed, gate_paired, local, shard_of
+from .._parallel.split import WHOLE, unpaired_widths
+from .._private import running_node
 from .._product import affine, as_matrix, multiply, product_dtype
 from ..op import BasicOperation, FusibleOperation, Gradients, OperationContext, Parts
 from .borrowed import Borrowed, lent, lent_if_present
@@ -30,7 +31,8 @@ class BasicLinear(BasicOperation, Weighted):
         tensor_parallel_mode: "column" gives each rank a share of the output's features. "row" takes a share
             of the input's, and sums the ranks' results. The sizes are those of the whole layer.
         tensor_parallel_group: A process group or a one-dimensional DeviceMesh. By default, all ranks.
-        sequence_parallel: A column's input, or a row's output, is split along its first dimension.
+        sequence_parallel: A column's input, or a row's output, is split along its first dimension. With no
+            mode, both are, and the gradients of the whole weight are summed over the ranks.
         gated: A column's output goes to a gated activation. Within one pipeline this is noticed anyway.
         rng_state_tracker_function: Returns an object whose `fork()` is the context for the initial values.
         accumulate_into_main_grad: Add the weight's gradient to `weight.main_grad`, as Megatron-LM does, in
@@ -59,11 +61,14 @@ class BasicLinear(BasicOperation, Weighted):
     def parameter_tensors(self) -> Sequence[Tensor]:
         if (parallel := self.parallel) is None:
             return (self.weight,)
-        if not (self.gated and parallel.mode == "column"):
-            return (local(self.weight),)
+        if parallel.mode == "row":
+            return (shard_of(self.weight, parallel.group, 1, self.in_features),)
+        shard = shard_of(self.weight, parallel.group, 0, self.out_features)
+        if not self.gated:
+            return (shard,)
         if self.accumulate_into_main_grad:
             raise ValueError("accumulate_into_main_grad cannot serve a gated column-parallel Linear")
-        return (gate_paired(local(self.weight), parallel.group),)
+        return (gate_paired(shard, parallel.group),)
 
     def num_quantizers(self, mode: str) -> int:
         return 2 if mode == "forward" else 1
@@ -105,6 +110,8 @@ class BasicLinear(BasicOperation, Weighted):
         """The forward pass, as `scale * (x @ weight.T + bias)`, plus `residual(shape, dtype)` of that."""
         self.prepare(ctx, x)
         (weight,), split = ctx.parameters, ctx.split
+        if split is not WHOLE or unpaired_widths:
+            self._note_pairing(len(weight))
         if split is WHOLE and not ctx.quantizers:
             dtype = product_dtype(x)
             addend = residual and residual((*x.shape[:-1], weight.shape[0]), dtype)
@@ -123,6 +130,14 @@ class BasicLinear(BasicOperation, Weighted):
             y = split.summed(y)()
             y = y if bias is None else add_into(y, (bias * scale).to(y.dtype))
         return y if residual is None else add_into(y, residual(y.shape, y.dtype))
+
+    def _note_pairing(self, width: int) -> None:
+        if self.parallel is None or (self.gated is not None and self.parallel.mode == "column"):
+            unpaired_widths.discard(width)
+        elif self.parallel.mode == "row":
+            unpaired_widths.clear()
+        elif self.parallel.group.size > 1 and running_node() is None:  # Backward repeats calls out of order.
+            unpaired_widths.add(width)
 
     def op_backward(self, ctx: OperationContext, grad_output: Tensor) -> tuple[Tensor | None, Gradients]:
         return self.gradients(ctx, grad_output, 1.0, None)
@@ -146,7 +161,7 @@ class BasicLinear(BasicOperation, Weighted):
         if joining is not None:
             grad_weight = products.of_weight(joining())
             if ctx.into_main_grad:
-                grad_weight = _into_main_grad(self.weight, grad_weight)
+                grad_weight = _into_main_grad(self.weight, grad_weight, self.sequence_group)
         if summing is not None:
             grad_input = summing() if grad_skip is None else add_into(summing(), grad_skip)
         return grad_input, (grad_weight,)
@@ -170,10 +185,10 @@ def stand_in(weight: Tensor, input_shape: Sequence[int], dtype: torch.dtype) -> 
     return weight.new_empty_strided((*input_shape[:-1], len(weight)), [0] * len(input_shape), dtype=dtype)
 
 
-def _into_main_grad(weight: Any, grad: Tensor) -> Tensor | None:
+def _into_main_grad(weight: Any, grad: Tensor, group: Group | None) -> Tensor | None:
     if getattr(weight, "main_grad", None) is None:
         raise RuntimeError("accumulate_into_main_grad=True needs the weight to have a `main_grad` tensor")
-    weight.main_grad.add_(grad)
+    weight.main_grad.add_(grad if group is None else group.all_reduce(grad.contiguous())())
     if not hasattr(weight, "grad_added_to_main_grad"):
         return None
     # Megatron-LM's hook has to fire, and learns from the flag that the gradient is already counted.
@@ -198,6 +213,7 @@ class Bias(BasicOperation):
     ) -> None:
         super().__init__()
         check_sizes(self, size=size)
+        self.size = size
         self.group, self.gated = Group(tensor_parallel_group) if tensor_parallel else None, gated
         values = torch.zeros(
             self.group.share_of("size", size) if self.group else size, device=device, dtype=dtype
@@ -217,8 +233,8 @@ class Bias(BasicOperation):
     def parameter_tensors(self) -> Sequence[Tensor]:
         if (group := self.group) is None:
             return (self.bias,)
-        is_paired = self.gated and not self.bias.placements[-1].is_replicate()  # type: ignore[attr-defined]
-        return (gate_paired(local(self.bias), group) if is_paired else local(self.bias),)
+        shard = shard_of(self.bias, group, 0, self.size)
+        return (gate_paired(shard, group) if self.gated else shard,)
 
     def op_forward(self, ctx: OperationContext, input_: Tensor, **kwargs: Any) -> Tensor:
         (bias,) = ctx.parameters
@@ -268,10 +284,22 @@ class _Product(Borrowed, BasicLinear):
 class _Bias(Borrowed, Bias):
     display_name = "Bias"
     bias, gated, parallel = lent("bias"), lent_if_present("gated"), lent_if_present("parallel")
+    size = lent("out_features")
 
     @property
     def group(self) -> Group | None:  # type: ignore[override]
         return self.parallel and self.parallel.group
+
+    @property
+    def sequence_group(self) -> Any:
+        if (parallel := self.parallel) is None:
+            return self.owner.__dict__.get("sequence_group")
+        return parallel.group if parallel.gathers_gradient else None
+
+    def parameter_tensors(self) -> Sequence[Tensor]:
+        if (parallel := self.parallel) is None:
+            return (self.bias,)
+        return (local(self.bias),) if parallel.mode == "row" else super().parameter_tensors()
 
 
 def halves_of(linear: nn.Module) -> tuple[BasicOperation, ...]:

@@ -32,6 +32,8 @@ class LinearOptions(TypedDict, total=False):
 class Weighted(nn.Module):
     """A weight with torch.nn.Linear's shape and initial values."""
 
+    split: Split | None = None  # if the weight is split among ranks, or the sequence
+
     def configure(
         self,
         in_features: int,
@@ -52,12 +54,14 @@ class Weighted(nn.Module):
         self.in_features, self.out_features, self.gated = in_features, out_features, gated
         self.rng_state_tracker_function = rng_state_tracker_function
         self.accumulate_into_main_grad = accumulate_into_main_grad
-        self.parallel: Split | None = None
-        if tensor_parallel_mode is None:
+        if tensor_parallel_mode or sequence_parallel:
+            self.split = Split(tensor_parallel_mode, Group(tensor_parallel_group), sequence_parallel)
+        self.parallel = self.split if tensor_parallel_mode else None
+        if self.parallel is None:
+            vars(self)["sequence_group"] = self.split and self.split.group
             self.weight = nn.Parameter(torch.empty(out_features, in_features, device=device, dtype=dtype))
         else:
-            group, dim = Group(tensor_parallel_group), int(tensor_parallel_mode == "row")
-            self.parallel = Split(tensor_parallel_mode, group, sequence_parallel)
+            group, dim = self.parallel.group, int(tensor_parallel_mode == "row")
             shape = [out_features, in_features]
             shape[dim] = group.share_of(("out_features", "in_features")[dim], shape[dim])
             self.weight = distributed(torch.empty(shape, device=device, dtype=dtype), group, dim)

@@ -1,6 +1,6 @@
 """Parameters that are DTensors, and the local tensors that operations compute with."""
 
-from collections.abc import Callable
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -17,8 +17,28 @@ def distributed(local: Tensor, group: Group, dim: int | None) -> nn.Parameter:
     return nn.Parameter(DTensor.from_local(local, group.mesh(local.device), [placement], run_check=False))
 
 
+def is_distributed(parameter: Tensor) -> bool:
+    return hasattr(parameter, "to_local")
+
+
 def local(parameter: Any) -> Tensor:
-    return parameter.to_local() if hasattr(parameter, "to_local") else parameter
+    return parameter.to_local() if is_distributed(parameter) else parameter
+
+
+def shard_of(parameter: Any, group: Group, dim: int, size: int) -> Tensor:
+    """The local part of a parameter that has `size` in all along `dim`, whoever has replaced it since."""
+    shard = local(parameter)
+    if is_distributed(parameter):
+        is_shard = parameter.placements[-1].is_shard(dim)
+    else:
+        is_shard = shard.shape[dim] * group.size == size
+    if not is_shard:
+        raise ValueError(
+            f"a tensor-parallel layer needs a shard along dimension {dim}, but its parameter was replaced, "
+            f"and this rank has {tuple(shard.shape)}. Use distribute_tensor(..., [Shard({dim})]) or, to "
+            "tie it to a whole weight, leave out tensor_parallel_mode"
+        )
+    return shard
 
 
 def gate_paired(shard: Tensor, group: Group) -> Tensor:
@@ -32,27 +52,40 @@ def gate_paired(shard: Tensor, group: Group) -> Tensor:
         )
     if group.size == 1:
         return shard
-    return _Mapped.apply(shard, lambda x: group.pair_halves(x, False), lambda x: group.pair_halves(x, True))
+    return _Paired.apply(shard, group)
 
 
-def with_summed_gradient(parameter: Tensor, group: Group) -> Tensor:
-    """For a replicated parameter that sees only this rank's part of the sequence."""
-    if not (parameter.requires_grad and torch.is_grad_enabled()):
-        return parameter
-
-    def summed(grad: Tensor) -> Tensor:
-        return group.all_reduce(grad.clone(memory_format=torch.contiguous_format))()
-
-    return _Mapped.apply(parameter, lambda x: x.view_as(x), summed)
-
-
-class _Mapped(torch.autograd.Function):
+class _Paired(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, forward: Callable[[Tensor], Tensor], backward: Any) -> Tensor:
-        ctx.backward_map = backward
-        return forward(x)
+    def forward(ctx: Any, shard: Tensor, group: Group) -> Tensor:
+        ctx.group = group
+        return group.pair_halves(shard, undo=False)
 
     @staticmethod
     @torch.autograd.function.once_differentiable
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
-        return ctx.backward_map(grad), None, None
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        return ctx.group.pair_halves(grad, undo=True), None
+
+
+def with_summed_gradients(parameters: Sequence[Tensor], group: Group) -> Sequence[Tensor]:
+    """For replicated parameters that see only this rank's part of the sequence."""
+    wanted = {id(p): p for p in parameters if p.requires_grad and not hasattr(p.grad_fn, "summed_over")}
+    if not (wanted and torch.is_grad_enabled()):
+        return parameters
+    summed = dict(zip(wanted, _Summed.apply(group, *wanted.values()), strict=True))
+    return [summed.get(id(parameter), parameter) for parameter in parameters]
+
+
+class _Summed(torch.autograd.Function):
+    """One node for all, so that ranks that used different ones still send the same ones in the same order."""
+
+    @staticmethod
+    def forward(ctx: Any, group: Group, *parameters: Tensor) -> tuple[Tensor, ...]:
+        ctx.summed_over = group
+        return tuple(parameter.detach() for parameter in parameters)
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
+        copies = [g.clone() if g.is_sparse else g.clone(memory_format=torch.contiguous_format) for g in grads]
+        return None, *[wait() for wait in list(map(ctx.summed_over.all_reduce, copies))]

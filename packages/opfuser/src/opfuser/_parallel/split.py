@@ -32,6 +32,17 @@ class Split(NamedTuple):
 
 WHOLE = Split(None, None, False)
 
+# The widths of the outputs of columns that have not said whether they are gated, until a row or another
+# Linear of that width runs. Modules that are called one by one, or hidden in others, meet nowhere else.
+unpaired_widths: set[int] = set()
+
+
+def unknown_pairing(activation: str) -> ValueError:
+    return ValueError(
+        f"cannot tell whether {activation} splits the whole output of the column-parallel Linear before it: "
+        "give that Linear, and any whose output is added to it, gated=True or gated=False"
+    )
+
 
 def _sequence(x: Tensor) -> Tensor:
     if x.ndim < 2:
