@@ -124,6 +124,9 @@ def check_replaced_parameters():
                 head(x)
 
     head = ops.Linear(INNER, INNER, bias=False, tensor_parallel_mode="column", dtype=F64)
+    head.weight = embedding.weight
+    with pytest.raises(ValueError, match="leave out tensor_parallel_mode"):
+        head(x)
     head.weight = nn.Parameter(distribute_tensor(embedding.weight.detach(), mesh, [Shard(0)]))
     assert_close(torch.autograd.grad(head(x).sum(), x)[0], embedding.weight.sum(0).expand_as(x))
 

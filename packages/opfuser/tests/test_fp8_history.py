@@ -18,7 +18,7 @@ from torch.testing import assert_close
 import opfuser as ops
 
 RECIPE, WIDTH, RANKS = ops.DelayedScaling(), 32, 2
-# Four layers in FP8 are up to 0.15 off. One scale that is ten times too small makes that 0.7.
+# Above the rounding of four layers, and far below what one wrong scale does.
 FP8_ERROR = 0.2
 
 

@@ -5,8 +5,10 @@ model's state-dict keys would depend on whether it has run in FP8.
 """
 
 import itertools
+from base64 import b64decode, b64encode
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
@@ -56,15 +58,18 @@ def forget_history(module: nn.Module) -> None:
 
 
 def _after_saving(module: nn.Module, state_dict: Any, prefix: str, metadata: dict[str, Any]) -> None:
-    # `torch.save` keeps the metadata. It is on the CPU, since code that moves a state dict passes it over.
-    if (history := getattr(module, NAME, None)) is not None and not history.is_meta:
-        metadata[NAME] = history.to("cpu", copy=True)
+    # `torch.save` keeps the metadata. Code that moves or packs a state dict expects no tensors there.
+    if type(history := getattr(module, NAME, None)) is Tensor and not history.is_meta:
+        metadata[NAME] = [b64encode(row.tobytes()).decode() for row in history.cpu().numpy().astype("<f4")]
 
 
 def _before_loading(
     module: nn.Module, state_dict: dict[str, Any], prefix: str, metadata: dict[str, Any], *_: Any
 ) -> None:
-    stored = state_dict.pop(prefix + NAME, metadata.get(NAME))
+    stored = state_dict.pop(prefix + NAME, None)
+    if stored is None and NAME in metadata:
+        rows = [np.frombuffer(b64decode(row), "<f4") for row in metadata[NAME]]
+        stored = torch.from_numpy(np.array(rows, np.float32))
     if stored is not None and not stored.is_meta:
         history_of(module, len(stored), stored.shape[1], stored.device).copy_(stored)
     elif any(key.startswith(prefix) for key in state_dict):
