@@ -1,5 +1,6 @@
 """Each operation against its definition in float64."""
 
+import itertools
 import math
 
 import pytest
@@ -225,3 +226,15 @@ def test_kernels_run_exactly_when_fusedops_is_installed(op, kernel):
 def test_bad_input(action, error, message):
     with pytest.raises(error, match=message):
         action()
+
+
+@pytest.mark.parametrize("name", ["LayerNorm", "RMSNorm", "GELU", "SiLU"])
+@pytest.mark.parametrize("adds", [False, True])
+def test_strides_are_torchs(name, adds):
+    ours, theirs = (getattr(each, name)(*[8] * name.endswith("Norm")) for each in (ops, nn))
+    pipeline = ops.Sequential(*[ops.AddExtraInput()] * adds, ours)
+    for order in itertools.permutations(range(4)):
+        dense = torch.empty_permuted((2, 3, 5, 8), order).normal_().requires_grad_()
+        for x in dense, dense[:, :, ::2], dense[:, :1].expand(dense.shape):
+            extra = [torch.ones(x.shape)] * adds
+            assert pipeline(x, *extra).stride() == theirs(x + extra[0] if adds else x).stride(), x.stride()

@@ -21,7 +21,10 @@ class ForwardAddNorm(Fusion):
         self.ops[0].prepare(basic_op_ctxs[0], input_.shape, input_.dtype, addend)
         wide, narrow = (input_, addend) if input_.itemsize >= addend.itemsize else (addend, input_)
         sum_is_wide = wide.dtype == narrow.dtype or wide.itemsize > narrow.itemsize
-        if sum_is_wide and norm.tokenwise and _kernels.backend(wide, narrow, *ctx.parameters) != "torch":
+        has_kernel = norm.tokenwise and _kernels.backend(wide, narrow, *ctx.parameters) != "torch"
+        if (
+            sum_is_wide and has_kernel and input_.is_contiguous() and wide.is_contiguous()
+        ):  # for torch's strides
             norm.prepare(ctx, wide)
             output, total = ctx.normalization.kernel(wide, *ctx.parameters).forward_of_sum(wide, narrow)
             ctx.save_for_backward(total, *ctx.parameters)

@@ -89,6 +89,10 @@ class Activation(BasicOperation):
         if self.gated and not _is_graph_capturing() and unpaired_widths and x.shape[-1] in unpaired_widths:
             raise unknown_pairing(self.display_name)
         ctx.function, ctx.backend = self.function, _kernels.backend(x)
+        if (
+            ctx.backend != "torch" and 0 in x.stride()
+        ):  # The kernel would order the dimensions in its own way.
+            ctx.backend = "torch"
         ctx.save_for_backward(x)
 
     def op_forward(self, ctx: OperationContext, input_: Tensor, **kwargs: Any) -> Tensor:

@@ -107,6 +107,9 @@ class Norm(BasicOperation):
         ctx.normalization = self.normalization(x)
         check_trailing_shape(self, x, ctx.normalization.shape)
         ctx.backend = _kernels.backend(x, *ctx.parameters) if len(ctx.normalization.shape) == 1 else "torch"
+        # PyTorch's norms give a contiguous result, except that RMSNorm may keep `channels_last`.
+        if ctx.backend != "torch" and x.ndim > 3 and not x.is_contiguous() and x.stride(1) <= x.stride(-1):
+            ctx.backend = "torch"
         ctx.save_for_backward(x, *ctx.parameters)
 
     def op_forward(self, ctx: OperationContext, input_: Tensor, **kwargs: Any) -> Tensor:
@@ -124,7 +127,7 @@ class Norm(BasicOperation):
     def _compute(self, ctx: OperationContext, operands: Sequence[Tensor]) -> Tensor:
         if ctx.backend == "torch":
             return ctx.normalization.formula(*operands)
-        return ctx.normalization.kernel(*operands).forward(operands[0])
+        return ctx.normalization.kernel(*operands).forward(operands[0]).contiguous()
 
     def op_backward(self, ctx: OperationContext, grad_output: Tensor) -> tuple[Tensor | None, Gradients]:
         return self.gradients(ctx, grad_output, None)
