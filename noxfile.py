@@ -11,6 +11,7 @@ import nox
 TORCH = "torch==2.13.0"
 PACKAGES = ["clipgrad", "opfuser", "fusedops", "tqtensor"]
 MODEL_LIBRARIES = ["transformers~=5.27.1", "diffusers~=0.44.0", "peft~=0.22.0", "accelerate"]
+TRAINERS = ["pytorch-lightning~=2.6", "trl~=1.21.0"]
 ROOT = Path(__file__).parent
 # Python and requirements. The oldest are the lower bounds in the packages' pyproject.toml.
 COMPAT = {
@@ -68,7 +69,7 @@ def tests(session, package):
 @nox.session
 def integration(session):
     """Test the four wheels together."""
-    install(session, PACKAGES, "pytest", "pytest-xdist", "pytorch-lightning", *MODEL_LIBRARIES)
+    install(session, PACKAGES, "pytest", "pytest-xdist", *TRAINERS, *MODEL_LIBRARIES)
     pytest(session, "tests-integration")
     # opfuser takes other paths when it finds fusedops.
     pytest(session, "packages/opfuser")
@@ -79,7 +80,7 @@ def integration(session):
 def compat(session, pins):
     """Run every test on the oldest supported versions, and on the newest."""
     # torch brings its own Triton.
-    libraries = ["safetensors", "tensordict", "pytorch-lightning", *MODEL_LIBRARIES]
+    libraries = ["safetensors", "tensordict", *TRAINERS, *MODEL_LIBRARIES]
     install(session, PACKAGES, "pytest", "pytest-xdist", *libraries, pins=pins)
     for folder in *(f"packages/{package}" for package in PACKAGES), "tests-integration":
         pytest(session, folder)

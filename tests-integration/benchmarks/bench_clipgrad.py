@@ -1,5 +1,6 @@
 """clipgrad against `torch.nn.utils.clip_grad_norm_`, with and without numba."""
 
+import itertools
 import os
 import tempfile
 from functools import partial
@@ -21,9 +22,9 @@ GPT2_BLOCK = [(2304, 768), (768, 768), (3072, 768), (768, 3072), (2304,), (3072,
 MODELS = {
     "gpt2": [(50257, 768), (1024, 768), *GPT2_BLOCK * 12, (768,), (768,)],
     "lora": [(16, 1024)] * 1000,
-    "tiny": [(256,)] * 2000,
+    "tiny": [(256,)] * 3000,
     "odd": [(37 * i % 500 + 1, 53 * i % 700 + 1) for i in range(200)],
-    "few": [(64, 64), (64,)] * 3,
+    "few": [(64, 64), (64,)] * 4,
 }
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16}
 
@@ -48,7 +49,7 @@ def clip_race(params, clipping, numba=True):
     limit = [clipgrad.grad_norm(params).item() * (1 if clipping else 2)]
 
     def call(function, **options):
-        limit[0] *= 0.98 if clipping else 1  # so that every call has to scale
+        limit[0] *= 0.9999 if clipping else 1  # so that every call has to scale
         function(params, limit[0], **options)
 
     ours = partial(call, clipgrad.clip_grad_norm_)
@@ -104,19 +105,9 @@ def fsdp_race(count):
 
 
 def cases():
-    for numba in True, False:
-        kernels = "numba" if numba else "plain"
-        for model in MODELS:
-            for dtype in DTYPES if model in ("gpt2", "odd") else ["fp32"]:
-                yield (
-                    f"clip {model} {dtype} within {kernels}",
-                    partial(local_race, model, dtype, False, numba),
-                )
-                if model == "gpt2":
-                    yield (
-                        f"clip {model} {dtype} above {kernels}",
-                        partial(local_race, model, dtype, True, numba),
-                    )
+    for numba, model, dtype, clipping in itertools.product((True, False), MODELS, DTYPES, (False, True)):
+        name = f"clip {model} {dtype} {'above' if clipping else 'within'} {'numba' if numba else 'plain'}"
+        yield name, partial(local_race, model, dtype, clipping, numba)
     yield "clip gpt2 fp32 above step", step_race
     for count in 500, 2000:
         yield f"clip fsdp2 {count} within numba", partial(fsdp_race, count)

@@ -30,15 +30,15 @@ def test_neighbours_in_one_buffer_stay_apart(device, dtype, p):
     grads = [piece[:-1].normal_() for piece in buffer.split([size + 1 for size in SIZES])]
     grads.insert(3, torch.randn(40, 30, dtype=dtype, device=device)[:, ::2])  # one that no kernel takes
     expected = [true_norm([grad.cpu()], p) for grad in grads]
-    assert _backends.norms(grads, p).tolist() == pytest.approx(expected, rel=1e-6)
+    assert _backends.Batch(grads).norms(p).tolist() == pytest.approx(expected, rel=1e-6)
 
     scaled = [(grad.float() * 0.3).to(dtype) for grad in grads]
-    _backends.scale_(grads, torch.tensor(0.3, dtype=torch.float64, device=device))
+    _backends.Batch(grads).scale_(torch.tensor(0.3, dtype=torch.float64, device=device))
     torch.testing.assert_close(grads, scaled, rtol=0, atol=0)
 
     grads[2][0] = math.nan
     clamped = [grad.clamp(-0.1, 0.1) for grad in grads]
-    _backends.clamp_(grads, 0.1)
+    _backends.Batch(grads).clamp_(0.1)
     torch.testing.assert_close(grads, clamped, rtol=0, atol=0, equal_nan=True)
     assert buffer.isnan().sum() == len(SIZES) + 1
 
@@ -51,7 +51,7 @@ def test_values_that_round_the_same_way_every_time(device, dtype, p):
     for small in (2**-12, 0.999 * 2**-12, 2**-24):  # each addition after the first is lost in float32
         grads.append(torch.full((8192,), small, dtype=dtype))
         grads[-1].view(-1, 256)[:, :8] = 1
-    norms = _backends.norms([grad.to(device) for grad in grads], p).tolist()
+    norms = _backends.Batch([grad.to(device) for grad in grads]).norms(p).tolist()
     assert norms == pytest.approx([true_norm([grad], p) for grad in grads], rel=allowed(dtype))
 
 
@@ -100,7 +100,7 @@ def test_the_norm_does_not_depend_on_the_number_of_threads():
     grads, before, results = [torch.randn(size * 3) for size in SIZES], torch.get_num_threads(), []
     for threads in (1, 2, 5, before):
         torch.set_num_threads(threads)
-        results.append(_backends.norms(grads, 2).tolist())
+        results.append(_backends.Batch(grads).norms(2).tolist())
     assert results[1:] == results[:-1]
 
 

@@ -89,9 +89,9 @@ def test_folding_in_other_dtypes(name, dtype):
 
 
 def test_only_unfused_optimizers_cost_a_pass(monkeypatch):
-    model, scaled, scale_ = network(), [], _backends.scale_
+    model, scaled, scale_ = network(), [], _backends.Batch.scale_
     monkeypatch.setattr(
-        _backends, "scale_", lambda grads, factor: (scaled.extend(grads), scale_(grads, factor))
+        _backends.Batch, "scale_", lambda batch, factor: (scaled.extend(batch._grads), scale_(batch, factor))
     )
     loss_of(model, 0).backward()
     expected = [param - param.grad / clipgrad.grad_norm(model) for param in model.parameters()]
@@ -111,7 +111,8 @@ def test_a_fused_optimizer_skips_by_itself_where_the_host_must_not_wait():
     (optimizer := AdamW([param], fused=True)).step()
     before = copy.deepcopy([param, optimizer.state[param]])
     param.grad.fill_(math.nan)
-    _optimizers.step_all([optimizer], [True], *(torch.tensor(v).as_subclass(Elsewhere) for v in (1.0, False)))
+    factor, proceed = (torch.tensor(value).as_subclass(Elsewhere) for value in (1.0, False))
+    _optimizers.step_all([optimizer], [factor], proceed)
     torch.testing.assert_close([param, optimizer.state[param]], before, rtol=0, atol=0)
 
 
@@ -295,10 +296,17 @@ def test_mistakes_are_refused_before_anything_changes():
     model = network()
     optimizer, clipper, scaler = SGD(model.parameters()), Clipper(model, AutoClip()), GradScaler("cpu")
     scaler.scale(loss_of(model, 0)).backward()
-    scaler.unscale_(optimizer)
+    halves = [SGD(model[index].parameters()) for index in (0, 2)]
+    scaler.unscale_(halves[0])
     before = [bits(tensor) for param in model.parameters() for tensor in (param, param.grad)]
     mistakes = {
-        "already unscaled": lambda: clipper.step(optimizer, scaler),
+        "unscaled only some": lambda: clipper.step(halves, scaler),
+        "skip_above must be a number or": lambda: Clipper(model, 1.0, skip_above="high"),
+        "skip_above must be zero": lambda: Clipper(model, 1.0, skip_above=-1),
+        "a policy of its own": lambda: Clipper(model, clipper.policy, skip_above=clipper.policy),
+        "limits the whole norm": lambda: Clipper(model, 1.0, skip_above=AGC()),
+        "unclipped holds tensors": Clipper(model, 1.0, unclipped=network()).clip,
+        "expected a Trainer": lambda: clipgrad.attach(model, 1.0),
         "outside the model": lambda: clipper.step(SGD(network().parameters())),
         "2.0.weight has a gradient": lambda: clipper.step(SGD(model[0].parameters())),
         "limit of Reversing": Clipper(model, Reversing()).clip,
@@ -313,7 +321,7 @@ def test_mistakes_are_refused_before_anything_changes():
         "exclude holds tensors": Clipper(model, AGC(exclude=network())).clip,
         "must be a torch.nn.Module": lambda: Clipper(model.parameters(), 1.0),
         "policy must be": lambda: Clipper(model, AutoClip),
-        "max_norm": lambda: Clipper(model, -1.0),
+        "policy must be zero": lambda: Clipper(model, -1.0),
         "percentile": lambda: AutoClip(101),
         "history": lambda: AutoClip(history=0),
         "alpha": lambda: ZClip(alpha=1),

@@ -58,7 +58,7 @@ def test_local_steps():
         fsdp._local_pth_sum([], 2.0)
 
 
-@pytest.mark.parametrize(("p", "step"), [(2, fsdp._local_pth_sum), (math.inf, fsdp._local_max)])
+@pytest.mark.parametrize(("p", "step"), [(1, fsdp._local_pth_sum), (math.inf, fsdp._local_max)])
 def test_clipping_runs_on_the_named_steps(model, p, step):
     with cProfile.Profile() as profile:
         fsdp.clip_grad_norm(model, 1, p)

@@ -133,7 +133,7 @@ def test_nothing_is_read_back_from_a_device(dtype, p):
 def test_the_back_end_keeps_each_norm_with_its_tensor(device, p):
     shapes = [(3,), (600, 500), (2, 2), (3,), *[(100_000,)] * 3, (600, 500), (3,)]
     grads = [torch.randn(shape) for shape in shapes]
-    norms = _backends.norms([grad.to(device) for grad in grads], p)
+    norms = _backends.Batch([grad.to(device) for grad in grads]).norms(p)
     assert norms.tolist() == pytest.approx([true_norm([grad], p) for grad in grads], rel=1e-6)
 
 

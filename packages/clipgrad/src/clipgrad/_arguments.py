@@ -5,16 +5,19 @@ from collections.abc import Iterable, Iterator
 
 from torch import Tensor, nn
 
+from ._gradients import SLICED_GRADIENTS, as_trained
+
 Parameters = nn.Module | Tensor | Iterable[Tensor]
 
 
 def unique_tensors(parameters: Parameters, name: str = "parameters") -> list[Tensor]:
     """List each tensor once, in the order given. Warnings point at the caller's caller."""
     if isinstance(parameters, nn.Module):
-        return list(parameters.parameters())
+        _check_wrapper(parameters)
+        return as_trained(list(parameters.parameters()))
     if isinstance(parameters, Tensor):
-        return [parameters]
-    if not isinstance(parameters, Iterable):
+        return as_trained([parameters])
+    if not isinstance(parameters, list | Iterable):
         raise TypeError(f"{name} must be a module, a tensor or an iterable, not {type(parameters).__name__}")
     tensors = list(parameters)
     if len(set(map(id, tensors))) < len(tensors):
@@ -26,7 +29,18 @@ def unique_tensors(parameters: Parameters, name: str = "parameters") -> list[Ten
         warnings.warn(
             "parameters is an empty or spent iterator; pass the module or a list instead", stacklevel=3
         )
-    return tensors
+    return as_trained(tensors)
+
+
+def named_tensors(model: nn.Module) -> dict[str, Tensor]:
+    _check_wrapper(model)
+    named: dict[str, Tensor] = dict(model.named_parameters())
+    return dict(zip(named, as_trained(list(named.values())), strict=True))
+
+
+def _check_wrapper(model: nn.Module) -> None:
+    if getattr(vars(model).get("ddp_config"), "use_distributed_optimizer", False):
+        raise ValueError(SLICED_GRADIENTS)
 
 
 def warn_if_gradients(tensors: list[Tensor]) -> None:

@@ -11,7 +11,7 @@ from ._core import measure_and_clip
 from ._groups import all_reduce_
 from ._internals import dtensor_types
 from ._layout import ParamSet, make_plan
-from ._local import clamp_gradients_
+from ._local import Gradients
 from ._partial import partial_flags, partial_sums, settle_
 
 
@@ -100,4 +100,4 @@ def clip_grad_value_(parameters: Parameters, clip_value: float, foreach: bool | 
         plan = make_plan([ParamSet([p for p in params if isinstance(p, dtensor)] if dtensor else [])], None)
         if plan.on_mesh:
             settle_(partial_sums(plan, all_reduce_(partial_flags(plan), plan.groups, dist.ReduceOp.SUM)))
-        clamp_gradients_(params, limit)
+        Gradients(params).clamp_(limit)

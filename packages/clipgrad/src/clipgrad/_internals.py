@@ -1,9 +1,10 @@
-"""Every private PyTorch name that clipgrad relies on, and why."""
+"""Every private PyTorch name that clipgrad relies on, and why. Those of trainers are in `_trainers`."""
 
 import itertools
 import operator
 import sys
-from collections.abc import Sequence
+import types
+from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -16,10 +17,17 @@ if TYPE_CHECKING:
 # One call for a list of tensors. The public wrappers offer neither a dtype nor a factor of our own.
 foreach_norm = torch._foreach_norm
 foreach_mul_ = torch._foreach_mul_
+# `torch.cat` of the flattened tensors, without a Python call for each.
+concatenated = torch._C._nn.flatten_dense_tensors
 
 # On a DTensor, `to_local()` and even the public properties cost more than the norm of a small tensor.
 local_shard = operator.attrgetter("_local_tensor")
-mesh_and_placements = operator.attrgetter("_spec.mesh", "_spec.placements")
+_NO_SPEC = types.SimpleNamespace(mesh=None, placements=())
+
+
+def meshes_and_placements(tensors: Sequence[Tensor]) -> tuple[Iterator[Any], Iterator[Any]]:
+    specs = list(map(getattr, tensors, itertools.repeat("_spec"), itertools.repeat(_NO_SPEC)))
+    return map(operator.attrgetter("mesh"), specs), map(operator.attrgetter("placements"), specs)
 
 
 def attributes(tensors: Sequence[Tensor], name: str) -> list[Any]:
@@ -49,6 +57,29 @@ def has_fsdp1(params: list[Tensor]) -> bool:
     return any(map(hasattr, params, itertools.repeat("_fsdp_flattened")))
 
 
+def shards_behind() -> dict[int, Tensor]:
+    """FSDP2's sharded parameters, by the id of each gathered one that a module shows in their place now.
+
+    Nothing leads from a gathered parameter to its module, so this goes through all that FSDP2 manages.
+    """
+    registry = sys.modules.get("torch.distributed._composable_state")
+    shards = {}
+    states = registry and registry._module_state_mapping
+    for reference in list(states.values()) if states else ():
+        state = reference()
+        groups = getattr(state, "_fsdp_param_groups", None)  # torch 2.11 has one, or None
+        for group in [getattr(state, "_fsdp_param_group", None)] if groups is None else groups:
+            for each in group.fsdp_params if group is not None and not group.is_sharded else ():
+                for name in "_unsharded_param", "_sharded_post_forward_param":
+                    shards[id(getattr(each, name, None))] = each.sharded_param
+    return shards
+
+
+def own_parameters(module: torch.nn.Module) -> dict[str, Any]:
+    """The live table, which outlasts whatever replaces a parameter in it."""
+    return module._parameters
+
+
 def takes_grad_scale(optimizer: object) -> bool:
     """The flag by which GradScaler knows an optimizer that reads `grad_scale` and `found_inf`.
 
@@ -64,7 +95,7 @@ def scaler_stage(scaler: GradScaler, optimizer: object) -> str:
     return scaler._per_optimizer_states[id(optimizer)]["stage"].name
 
 
-def record_scaler_step(scaler: GradScaler, optimizer: object, found_inf: Tensor) -> None:
-    """What `scaler.step` leaves for `update`. The public route costs a pass, and sees only one rank."""
+def record_verdict(scaler: GradScaler, optimizer: object, stage: str, found_inf: Tensor) -> None:
+    """What `unscale_` or `step` leaves behind. The public route costs a pass, and sees only one rank."""
     state = scaler._per_optimizer_states[id(optimizer)]
-    state["stage"], state["found_inf_per_device"] = OptState.STEPPED, {found_inf.device: found_inf}
+    state["stage"], state["found_inf_per_device"] = OptState[stage], {found_inf.device: found_inf}

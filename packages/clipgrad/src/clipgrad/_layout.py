@@ -7,18 +7,22 @@ is weighted by the inverse. The groups follow from the parameters alone; gradien
 
 from __future__ import annotations
 
+import functools
 import itertools
 import math
+import operator
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch.distributed as dist
 from torch import Tensor
 
+from ._gradients import gradients_of
 from ._groups import checked_group, ranks_of
-from ._internals import attributes, dtensor_types, has_fsdp1, mesh_and_placements
-from ._marks import Marks, marks_of
+from ._internals import dtensor_types, has_fsdp1, meshes_and_placements
+from ._local import Gradients
+from ._marks import Marks, marks_of_each
 
 if TYPE_CHECKING:
     from torch.distributed.device_mesh import DeviceMesh
@@ -44,7 +48,7 @@ class Share(NamedTuple):
 @dataclass
 class Plan:
     params: list[Tensor]
-    weights: list[float] | None = None  # one for each parameter; 0 for a Partial gradient, None for all 1
+    gradients: Gradients  # a Partial one has the weight 0
     groups: list[tuple[str, dist.ProcessGroup]] = field(default_factory=list)  # within this pipeline stage
     pp_group: dist.ProcessGroup | None = None
     on_mesh: list[tuple[Tensor, Share]] = field(default_factory=list)  # the same list on all of those ranks
@@ -53,15 +57,15 @@ class Plan:
     @property
     def terms(self) -> int:
         """How many local values a sum across all the groups adds up."""
-        return math.prod(group.size() for _, group in self.groups)
+        return _count_terms(self.groups)
 
 
 def make_plan(param_sets: Sequence[ParamSet], pp_group: dist.ProcessGroup | None) -> Plan:
-    params = [param for param_set in param_sets for param in param_set.params]
+    params = functools.reduce(operator.add, [param_set.params for param_set in param_sets])
     if pp_group is not None:
         checked_group(pp_group, "pp_group")
     if not (dist.is_available() and dist.is_initialized()):
-        return Plan(params)
+        return Plan(params, Gradients(params))
     if has_fsdp1(params):
         raise ValueError(
             "FullyShardedDataParallel (FSDP1) hides how its parameters are sharded: "
@@ -69,12 +73,18 @@ def make_plan(param_sets: Sequence[ParamSet], pp_group: dist.ProcessGroup | None
         )
 
     survey = _Survey(pp_group)
-    shares = [share for param_set in param_sets for share in survey.shares(param_set)]
-    plan = Plan(params, groups=survey.stage_groups(), pp_group=pp_group, may_be_partial=survey.may_be_partial)
-    terms = plan.terms
-    plan.weights = [0.0 if share.partial else share.pieces / (terms * share.stages) for share in shares]
-    plan.on_mesh = [(param, share) for param, share in zip(params, shares, strict=True) if share.on_mesh]
-    return plan
+    runs = [run for param_set in param_sets for run in survey.runs(param_set)]
+    groups, on_mesh = survey.stage_groups(), list[tuple[Tensor, Share]]()
+    terms, weights = _count_terms(groups), list[float]()
+    for share, alike in runs:
+        weights += [0.0 if share.partial else share.pieces / (terms * share.stages)] * len(alike)
+        on_mesh += zip(alike, itertools.repeat(share)) if share.on_mesh else ()
+    gradients = Gradients(params, survey.grads, weights)
+    return Plan(params, gradients, groups, pp_group, on_mesh, survey.may_be_partial)
+
+
+def _count_terms(groups: list[tuple[str, dist.ProcessGroup]]) -> int:
+    return math.prod(group.size() for _, group in groups)
 
 
 class _Survey:
@@ -84,32 +94,33 @@ class _Survey:
         self.pp_ranks = frozenset() if pp_group is None else ranks_of(pp_group)
         # In order of first use, which unlike any sorting by rank is the same on every rank.
         self.groups: dict[frozenset[int], tuple[str, dist.ProcessGroup]] = {}
+        self.grads: list[Any] = []
         self.may_be_partial = False
         self.foreign_ranks: set[int] = set()  # of meshes that leave this rank out
 
-    def shares(self, param_set: ParamSet) -> list[Share]:
+    def runs(self, param_set: ParamSet) -> list[tuple[Share, list[Tensor]]]:
+        """Neighbours are mostly alike, and comparing their layouts is much quicker than hashing them."""
         for group in param_set.sharded:
             self._use("parallel state's", group)
-        dtensor = dtensor_types()
+        params, dtensor = param_set.params, dtensor_types()
+        self.grads += (grads := gradients_of(params))
+        types = set(map(type, grads))
+        placed = grads
+        if types != set(dtensor):
+            placed = [g if isinstance(g, dtensor) else p for p, g in zip(params, grads, strict=True)]
         known: dict[object, Share] = {}
-        shares, previous = [], None
-        for param, grad in zip(param_set.params, attributes(param_set.params, "grad"), strict=True):
-            placed = grad if isinstance(grad, dtensor) else param
-            layout = (
-                mesh_and_placements(placed) if isinstance(placed, dtensor) else (None, ()),
-                marks_of(param),
-            )
-            # Neighbours are mostly alike, and comparing layouts is much quicker than hashing them.
-            if layout != previous:
-                (mesh, placements), marks = previous = layout
-                key = (id(mesh), placements, marks)
-                if key not in known:
-                    known[key] = self._share(mesh, placements, marks or Marks(), param_set.sharded)
-                share = known[key]
-            shares.append(share)
-            if (grad is None and share.on_mesh and param.requires_grad) or share.partial:
-                self.may_be_partial = True
-        return shares
+        runs, stop = [], 0
+        layouts = zip(*meshes_and_placements(placed), marks_of_each(params), strict=True)
+        for (mesh, placements, marks), alike in itertools.groupby(layouts):
+            if (key := (id(mesh), placements, marks)) not in known:
+                known[key] = self._share(mesh, placements, marks or Marks(), param_set.sharded)
+            share, run = known[key], slice(stop, stop := stop + len(list(alike)))
+            runs.append((share, params[run]))
+            self.may_be_partial |= share.partial
+            if share.on_mesh and type(None) in types:
+                pairs = zip(params[run], grads[run], strict=True)
+                self.may_be_partial |= any(grad is None and param.requires_grad for param, grad in pairs)
+        return runs
 
     def stage_groups(self) -> list[tuple[str, dist.ProcessGroup]]:
         everyone = frozenset(range(dist.get_world_size()))
@@ -140,6 +151,11 @@ class _Survey:
         marks: Marks,
         assumed: tuple[dist.ProcessGroup, ...],
     ) -> Share:
+        if marks.is_lost:
+            raise ValueError(
+                "this model was pickled with marks, whose process groups cannot be; call mark_sharded and "
+                "mark_replicated on it again"
+            )
         copies = ranks_of(*marks.replicated)
         marked = [*(group for group in assumed if not ranks_of(group) <= copies), *marks.sharded]
         for group in marked:

@@ -2,16 +2,23 @@
 
 from __future__ import annotations
 
+import itertools
+import weakref
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, ClassVar, Literal
 
 import torch.distributed as dist
-from torch import Tensor
+from torch import Tensor, nn
 
 from ._arguments import Parameters, unique_tensors
+from ._gradients import as_trained
 from ._groups import checked_group
+from ._internals import own_parameters
 
-_ATTRIBUTE = "_clipgrad_marks"
+# A list of one `Marks`, which a parameter shares with its module so that a later mark reaches both.
+_CELL = "_clipgrad_cell"
+_MODULE_MARKS = "_clipgrad_module_marks"
 
 Dim = int | Literal["whole"] | None
 
@@ -21,30 +28,61 @@ class Marks:
     sharded: tuple[dist.ProcessGroup, ...] = ()
     replicated: tuple[dist.ProcessGroup, ...] = ()
     dims: tuple[Dim, ...] = ()  # one for each of `sharded`
+    is_lost: bool = False
 
-    def __reduce__(self) -> tuple[type[Marks], tuple[()]]:
+    def __deepcopy__(self, memo: object) -> Marks:
+        return self
+
+    def __reduce__(self) -> tuple[Any, ...]:
         # A process group cannot be pickled, and must not stop a model from being saved.
-        return Marks, ()
+        return Marks, ((), (), (), True)
 
 
-def marks_of(param: Tensor) -> Marks | None:
-    return getattr(param, _ATTRIBUTE, None)
+class _ModuleMarks:
+    """The marks of one module's own parameters by name, for those that take their places.
+
+    `to_empty`, `load_state_dict(assign=True)`, `fully_shard` and `deepcopy` all make new parameters, and a
+    clip may be given only those. So each of these is listed in `alive`, its copies too.
+    """
+
+    alive: ClassVar[weakref.WeakSet[_ModuleMarks]] = weakref.WeakSet()
+
+    def __init__(self, table: dict[str, Any]) -> None:
+        self.__setstate__({"table": table, "cells": {}})
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self.table, self.cells = state["table"], state["cells"]
+        self.alive.add(self)
+
+    @classmethod
+    def hand_down(cls) -> None:
+        for each in list(cls.alive):
+            for name, cell in each.cells.items():
+                if (param := each.table.get(name)) is not None and not hasattr(param, _CELL):
+                    setattr(as_trained([param])[0], _CELL, cell)
+
+
+def marks_of_each(params: Sequence[Tensor]) -> list[Marks | None]:
+    _ModuleMarks.hand_down()
+    cells = list(map(getattr, params, itertools.repeat(_CELL), itertools.repeat(None)))
+    return [cell and cell[0] for cell in cells] if any(cells) else cells
 
 
 def mark_sharded(parameters: Parameters, *groups: dist.ProcessGroup, dim: Dim = None) -> None:
     """Declare that each rank of `groups` holds a different part, so that all the parts count.
 
     This is for splits that no DTensor describes: experts, or Megatron-style tensor parallelism. Mark on
-    every rank of the groups, after anything that replaces the parameters, such as `fully_shard`.
+    every rank of the groups.
 
     Args:
-        parameters: A module, a tensor or an iterable of tensors.
+        parameters: A module, a tensor or an iterable of tensors. A module hands its marks on to copies, and
+            to parameters that replace its own.
         groups: Process groups that include this rank. They add to those of earlier calls.
         dim: Only `AGC` needs it: the dimension that is cut, or "whole" if each rank's tensor is complete.
     """
     if not (dim is None or dim == "whole" or isinstance(dim, int)):
         raise ValueError(f'dim must be an integer, "whole" or None, not {dim!r}')
-    _mark(unique_tensors(parameters), groups, sharded=True, dim=dim)
+    _mark(parameters, groups, sharded=True, dim=dim)
 
 
 def mark_replicated(parameters: Parameters, *groups: dist.ProcessGroup) -> None:
@@ -54,25 +92,33 @@ def mark_replicated(parameters: Parameters, *groups: dist.ProcessGroup) -> None:
     a parallel state. Any other plain tensor is taken to be replicated already.
 
     Args:
-        parameters: A module, a tensor or an iterable of tensors.
-        groups: Process groups that include this rank. They add to those of earlier calls.
+        parameters, groups: As for `mark_sharded`.
     """
-    _mark(unique_tensors(parameters), groups, sharded=False)
+    _mark(parameters, groups, sharded=False)
 
 
 def _mark(
-    params: list[Tensor], groups: tuple[dist.ProcessGroup, ...], *, sharded: bool, dim: Dim = None
+    parameters: Parameters, groups: tuple[dist.ProcessGroup, ...], *, sharded: bool, dim: Dim = None
 ) -> None:
     if not groups:
         raise TypeError("marking parameters needs at least one process group")
     for group in groups:
         checked_group(group, "each group")
+    params = unique_tensors(parameters)
+    if not all(hasattr(param, _CELL) for param in params):
+        _ModuleMarks.hand_down()
     for param in params:
-        old = marks_of(param) or Marks()
+        cell = vars(param).setdefault(_CELL, [Marks()])
+        old = cell[0]
         split = {group: cut for group, cut in zip(old.sharded, old.dims, strict=True) if group not in groups}
         same = tuple(group for group in old.replicated if group not in groups)
         if sharded:
             split |= dict.fromkeys(groups, dim)
-        setattr(
-            param, _ATTRIBUTE, Marks(tuple(split), same if sharded else same + groups, tuple(split.values()))
-        )
+        cell[0] = Marks(tuple(split), same if sharded else same + groups, tuple(split.values()))
+    for module in parameters.modules() if isinstance(parameters, nn.Module) else ():
+        table = own_parameters(module)
+        if named := {name: param for name, param in table.items() if param is not None}:
+            record = vars(module)[_MODULE_MARKS] = _ModuleMarks(table)
+            record.cells.update(
+                zip(named, (vars(p)[_CELL] for p in as_trained([*named.values()])), strict=True)
+            )

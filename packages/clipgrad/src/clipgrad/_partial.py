@@ -13,19 +13,21 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from ._gradients import gradient_of
 from ._groups import all_reduce_, message_device
 from ._layout import Plan
+from ._powers import wide_dtype
 
 
 class PartialSum(NamedTuple):
     param: Tensor
-    whole: Tensor  # the gradient: flat, in float64, and the same on every rank
+    whole: Tensor  # the gradient: flat, in the dtype of norms, and the same on every rank
     stages: int  # pipeline stages that hold a copy
 
 
 def partial_flags(plan: Plan) -> Tensor:
     device = message_device(group for _, group in plan.groups)
-    flags = torch.zeros(len(plan.on_mesh), dtype=torch.float64, device=device)
+    flags = torch.zeros(len(plan.on_mesh), dtype=wide_dtype(device), device=device)
     for index, (_, share) in enumerate(plan.on_mesh if plan.may_be_partial else ()):
         if share.partial:
             flags[index].fill_(1)
@@ -37,7 +39,7 @@ def partial_sums(plan: Plan, flags: Tensor) -> list[PartialSum]:
     if not plan.may_be_partial:
         return []
     # Reading the flags waits for the device, so only a rank that cannot know them does.
-    if any(param.grad is None and param.requires_grad for param, _ in plan.on_mesh):
+    if any(gradient_of(param) is None and param.requires_grad for param, _ in plan.on_mesh):
         partial = [entry for entry, flag in zip(plan.on_mesh, flags.tolist(), strict=True) if flag]
     else:
         partial = [(param, share) for param, share in plan.on_mesh if share.partial]
@@ -46,12 +48,12 @@ def partial_sums(plan: Plan, flags: Tensor) -> list[PartialSum]:
         return []
 
     sizes = [param.numel() for param, _ in partial]
-    dtype = functools.reduce(torch.promote_types, (param.dtype for param, _ in partial), torch.float64)
+    dtype = functools.reduce(torch.promote_types, (param.dtype for param, _ in partial), flags.dtype)
     message = flags.new_zeros(sum(sizes), dtype=dtype)
     wholes = list(message.split(sizes))
     for whole, (param, share) in zip(wholes, partial, strict=True):
-        if param.grad is not None:
-            _place(param.grad, whole)
+        if (grad := gradient_of(param)) is not None:
+            _place(grad, whole)
             whole.mul_(share.pieces / plan.terms)
     all_reduce_(message, plan.groups, dist.ReduceOp.SUM)
     return [
@@ -69,7 +71,7 @@ def settle_(sums: list[PartialSum]) -> None:
         whole = (whole if param.is_complex() else whole.real).to(param.device, param.dtype, copy=True)
         if isinstance(param, DTensor):
             whole = distribute_tensor(whole, param.device_mesh, param.placements, src_data_rank=None)
-        param.grad = whole
+        setattr(param, "grad" if getattr(param, "main_grad", None) is None else "main_grad", whole)
 
 
 def _place(grad: Tensor, whole: Tensor) -> None:

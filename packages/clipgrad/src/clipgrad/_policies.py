@@ -20,7 +20,7 @@ class Policy:
         self.state = state
 
     def limit(self, norm: Tensor) -> Tensor | float:
-        """The largest norm to let through at this step, given its own: a 0-d float64 tensor."""
+        """The largest norm to let through at this step, given its own: 0-d, and in float64 if possible."""
         return math.inf
 
     def _remember(self, norm: Tensor, **changes: Tensor) -> None:
@@ -62,7 +62,7 @@ class AutoClip(Policy):
         self._remember(norm, norms=torch.where(oldest, norm, norms), count=count + 1)
         # Unused places hold zero, so they sort first.
         used = self.state["count"].clamp(1, len(norms))
-        rank = len(norms) - used + (used - 1).double() * (self.percentile / 100)
+        rank = len(norms) - used + (used - 1).to(norm) * (self.percentile / 100)
         neighbours = (
             self.state["norms"].sort().values.gather(0, torch.stack([rank.floor(), rank.ceil()]).long())
         )
@@ -113,7 +113,7 @@ class ZClip(Policy):
         kept = torch.where(is_spike, mean + self.threshold**2 / z * std, norm)
 
         # The warm-up's updates give the plain mean and variance of its norms.
-        rate = torch.where(is_warm, 1 - self.alpha, 1 / (count + 1).double())
+        rate = torch.where(is_warm, 1 - self.alpha, 1 / (count + 1).to(norm))
         new_mean = torch.lerp(mean, kept, rate)
         spread = (kept - new_mean) * (kept - torch.where(is_warm, new_mean, mean))
         # Cut norms shrink the variance, so the statistics alone would never catch up with a lasting rise.

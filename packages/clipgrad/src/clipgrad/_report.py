@@ -13,14 +13,13 @@ from ._layout import Plan
 from ._powers import p_norm
 
 
-def agreed_names(names: Sequence[str], plan: Plan) -> list[str]:
-    """Every name on this stage's ranks, which differ where each has its own experts. All get one list."""
-    union = list(names)
+def agreed_names(names: dict[str, bool], plan: Plan) -> dict[str, bool]:
+    """Every name on this stage's ranks, with its flag. They differ where each rank has its own experts."""
     for _, group in plan.groups:
-        lists: list[list[str]] = [[] for _ in range(group.size())]
-        dist.all_gather_object(lists, union, group)
-        union = list(dict.fromkeys(name for each in lists for name in each))
-    return union
+        tables: list[dict[str, bool]] = [{} for _ in range(group.size())]
+        dist.all_gather_object(tables, names, group)
+        names = {name: flag for table in tables for name, flag in table.items()}
+    return names
 
 
 def module_norms(names: Sequence[str], norms: Tensor, p: float, depth: int | None) -> dict[str, float]:

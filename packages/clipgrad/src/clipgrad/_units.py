@@ -4,38 +4,39 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
 from ._backends.chunks import check_allocated
+from ._gradients import gradient_of, local_tensor
 from ._groups import all_reduce_, message_device, ranks_of
 from ._internals import dtensor_types
-from ._local import as_real, local_tensor
-from ._marks import Marks, marks_of
-from ._powers import DOUBLE_DTYPES
+from ._local import as_real
+from ._marks import Marks, marks_of_each
+from ._powers import DOUBLE_DTYPES, wide_dtype, widened
 
 _WIDENED_ELEMENTS = 1 << 22  # at a time, to bound the memory of a float64 copy
 
 Groups = tuple["dist.ProcessGroup", ...]
 
 
-def sort_by_groups(named: Sequence[tuple[str, Tensor]]) -> dict[Groups, list[Tensor]]:
+def sort_by_groups(named: Mapping[str, Tensor]) -> dict[Groups, list[Tensor]]:
     """Trainable parameters, by the groups across which their units are cut."""
     batches = defaultdict(list)
-    for name, param in named:
+    for (name, param), marks in zip(named.items(), marks_of_each([*named.values()]), strict=True):
         if param.requires_grad:
-            batches[_cutting_groups(name, param)].append(param)
+            batches[_cutting_groups(name, param, marks or Marks())].append(param)
     return batches
 
 
-def _cutting_groups(name: str, param: Tensor) -> Groups:
+def _cutting_groups(name: str, param: Tensor, marks: Marks) -> Groups:
     def cuts_units(dim: int) -> bool:
         return param.ndim < 2 or dim % param.ndim != 0
 
-    groups, marks, on_mesh = [], marks_of(param) or Marks(), frozenset[int]()
+    groups, on_mesh = [], frozenset[int]()
     if isinstance(param, dtensor_types()):
         mesh = param.device_mesh
         if mesh.get_coordinate() is None:
@@ -63,17 +64,17 @@ def clip_units_(
     """Bring each unit of `unscale * gradient` within its limit, if `finite`. One collective a group."""
     for groups, params in batches.items():
         # Where there is a collective, a missing gradient takes part as zeros.
-        params = params if groups else [param for param in params if param.grad is not None]
-        squares = [torch.stack([_unit_squares(p, p), _unit_squares(p, p.grad)]) for p in params]
+        params = params if groups else [param for param in params if gradient_of(param) is not None]
+        squares = [torch.stack([_unit_squares(p, p), _unit_squares(p, gradient_of(p))]) for p in params]
         if groups:
             device = message_device(groups)
             message = torch.cat([each.to(device) for each in squares], 1)
             all_reduce_(message, [("unit's", group) for group in groups], dist.ReduceOp.SUM)
             squares = list(message.split([each.shape[1] for each in squares], 1))
         for param, each in zip(params, squares, strict=True):
-            if param.grad is None:
+            if (grad := gradient_of(param)) is None:
                 continue
-            grad = local_tensor(param.grad)
+            grad = local_tensor(grad)
             weight_norms, grad_norms = each.to(grad.device).sqrt()
             limits, grad_norms = clipping * weight_norms.clamp(min=eps), grad_norms * unscale
             factors = torch.where((grad_norms > limits) & finite.to(grad.device), limits / grad_norms, 1.0)
@@ -85,7 +86,7 @@ def _unit_squares(param: Tensor, tensor: Tensor | None) -> Tensor:
     weight = local_tensor(param)
     units = len(weight) if weight.ndim > 1 else 1
     if tensor is None or not weight.numel():
-        return weight.new_zeros(units, dtype=torch.float64)
+        return weight.new_zeros(units, dtype=wide_dtype(weight.device))
     if isinstance(tensor, dtensor_types()) and tensor.placements != getattr(param, "placements", None):
         raise ValueError(f"AGC needs each gradient placed as its parameter is, not as {tensor.placements}")
     local = local_tensor(tensor).detach().to_dense()
@@ -93,7 +94,7 @@ def _unit_squares(param: Tensor, tensor: Tensor | None) -> Tensor:
     rows = (local if local.ndim > 1 else local.reshape(1, -1)).split(
         math.ceil(_WIDENED_ELEMENTS * units / local.numel())
     )
-    wide = torch.promote_types(local.dtype, torch.float64)
+    wide = widened(local.dtype, local.device)
     return torch.cat(
         [torch.linalg.vector_norm(block.flatten(1), dim=1, dtype=wide) for block in rows]
     ).square()

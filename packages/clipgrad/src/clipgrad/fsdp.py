@@ -11,7 +11,7 @@ from typing import Any, Protocol
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from . import _groups, _local, _reduce
+from . import _groups, _reduce
 from ._arguments import checked_limit, checked_norm_type, unique_tensors
 from ._core import measure_and_clip
 from ._internals import dtensor_types
@@ -26,8 +26,8 @@ __all__ = [
 ]
 
 # The core's own steps, under the names by which code written for MindSpeed-MM knows them.
-_local_pth_sum = _local.local_pth_sum
-_local_max = _local.local_max
+_local_pth_sum = _reduce.local_pth_sum
+_local_max = _reduce.local_max
 _fsdp2_reduce_group = _reduce.reduce_powers
 get_device_type = _groups.get_device_type
 

@@ -1,6 +1,6 @@
 """The passes over gradient memory, on the best back end for each tensor.
 
-All take strided local tensors of one device and dtype. None waits for an accelerator.
+None but `norm_on_host` waits for an accelerator.
 """
 
 from __future__ import annotations
@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from . import plain
+from .chunks import locate
 
 _KERNEL_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 _KERNEL_ORDERS = (2, 1, math.inf)
@@ -36,54 +37,59 @@ def _is_dense(tensor: Tensor) -> bool:
     return tensor.permute(sorted(range(tensor.ndim), key=tensor.stride, reverse=True)).is_contiguous()
 
 
-def _split(grads: list[Tensor]) -> tuple[Any, list[bool] | None]:
-    """The kernels that serve these tensors, if any, and which ones they can take if not all."""
+class Batch:
+    """Strided local tensors of one device and dtype. Locating small ones takes longer than a pass does."""
+
+    def __init__(self, grads: list[Tensor]) -> None:
+        self._grads, self._kernels = grads, _kernels_for(grads)
+        self._dense, self._rest = grads, list[Tensor]()
+        if self._kernels is not None and not all(map(Tensor.is_contiguous, grads)):
+            # Each back end sees an empty tensor in place of the other's, whose norm is zero.
+            empty, flags = grads[0].new_empty(0), list(map(_is_dense, grads))
+            self._dense = [grad if flag else empty for grad, flag in zip(grads, flags, strict=True)]
+            self._rest = [] if all(flags) else [empty if f else g for g, f in zip(grads, flags, strict=True)]
+        self._located = None if self._kernels is None else locate(self._dense)
+
+    def norms(self, p: float) -> Tensor:
+        """One for each tensor, in float64 if the device has it."""
+        if self._kernels is None or p not in _KERNEL_ORDERS:
+            return plain.norms(self._grads, p)
+        norms = self._kernels.norms(self._located, p)
+        return norms + plain.norms(self._rest, p) if self._rest else norms
+
+    def norm_on_host(self) -> float:
+        """The 2-norm of them all."""
+        if self._kernels is None:
+            return plain.norm_on_host(self._grads)
+        if self._rest or not hasattr(self._kernels, "norm_on_host"):
+            return float(self.norms(2).norm())
+        return self._kernels.norm_on_host(self._located)
+
+    def scale_(self, factor: Tensor) -> None:
+        """Multiply real tensors by a 0-d factor on their device."""
+        self._write("scale_", factor)
+
+    def clamp_(self, limit: float) -> None:
+        """Clamp real tensors to `[-limit, limit]`, which their dtype must be able to hold."""
+        self._write("clamp_", limit)
+
+    def _write(self, job: str, operand: Any) -> None:
+        if not hasattr(self._kernels, job):
+            getattr(plain, job)(self._grads, operand)
+            return
+        if self._rest:
+            getattr(plain, job)(self._rest, operand)
+        getattr(self._kernels, job)(self._located, operand)
+        torch.autograd.graph.increment_version(self._dense)
+
+
+def _kernels_for(grads: list[Tensor]) -> Any:
     first = grads[0]
     if (
         torch.compiler.is_compiling()
         or first.dtype not in _KERNEL_DTYPES
         or set(map(type, grads)) != {Tensor}
     ):
-        return None, None
-    kernels = _kernels(first.device.type)
-    if kernels is None or not kernels.supports(first):
-        return None, None
-    if all(map(Tensor.is_contiguous, grads)):
-        return kernels, None
-    dense = list(map(_is_dense, grads))
-    return kernels if any(dense) else None, None if all(dense) else dense
-
-
-def norms(grads: list[Tensor], p: float) -> Tensor:
-    """One float64 norm for each tensor."""
-    kernels, dense = _split(grads) if p in _KERNEL_ORDERS else (None, None)
-    if kernels is None:
-        return plain.norms(grads, p)
-    if dense is None:
-        return kernels.norms(grads, p)
-    # Each back end sees an empty tensor in place of the other's, whose norm is zero.
-    empty = grads[0].new_empty(0)
-    pairs = [(grad, empty) if flag else (empty, grad) for grad, flag in zip(grads, dense, strict=True)]
-    return kernels.norms([pair[0] for pair in pairs], p) + plain.norms([pair[1] for pair in pairs], p)
-
-
-def scale_(grads: list[Tensor], factor: Tensor) -> None:
-    """Multiply real tensors by a 0-d float64 factor on their device."""
-    _write("scale_", grads, factor)
-
-
-def clamp_(grads: list[Tensor], limit: float) -> None:
-    """Clamp real tensors to `[-limit, limit]`, which their dtype must be able to hold."""
-    _write("clamp_", grads, limit)
-
-
-def _write(job: str, grads: list[Tensor], operand: Any) -> None:
-    kernels, dense = _split(grads)
-    if not hasattr(kernels, job):
-        getattr(plain, job)(grads, operand)
-        return
-    if dense is not None:
-        getattr(plain, job)([grad for grad, flag in zip(grads, dense, strict=True) if not flag], operand)
-        grads = [grad for grad, flag in zip(grads, dense, strict=True) if flag]
-    getattr(kernels, job)(grads, operand)
-    torch.autograd.graph.increment_version(grads)
+        return None
+    kernels = _kernels("cpu" if first.is_cpu else first.device.type)
+    return kernels if kernels is not None and kernels.supports(first) else None

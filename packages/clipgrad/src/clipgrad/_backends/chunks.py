@@ -1,5 +1,6 @@
 """A list of dense tensors as a table of chunks, so that one kernel call can share out all of them."""
 
+import struct
 from typing import NamedTuple
 
 import numpy as np
@@ -20,12 +21,18 @@ class Chunks(NamedTuple):
     bounds: NDArray[np.int64]  # tensor i has the chunks from bounds[i] to bounds[i + 1]: at least one
 
 
-def locate(tensors: list[Tensor]) -> NDArray[np.int64]:
-    """The address of each tensor, and below it the size."""
-    places = np.array([list(map(Tensor.data_ptr, tensors)), list(map(Tensor.numel, tensors))], np.int64)
-    if places[0].min() < _LARGEST_BUCKET:
+class Located(NamedTuple):
+    places: bytes  # the address of each tensor, and then the size of each, as 64-bit integers
+    tensors: int
+    elements: int
+    first: Tensor  # for the dtype and the device
+
+
+def locate(tensors: list[Tensor]) -> Located:
+    addresses, sizes = list(map(Tensor.data_ptr, tensors)), list(map(Tensor.numel, tensors))
+    if min(addresses) < _LARGEST_BUCKET:
         check_allocated(tensors)
-    return places
+    return Located(struct.pack(f"{2 * len(sizes)}q", *addresses, *sizes), len(sizes), sum(sizes), tensors[0])
 
 
 def check_allocated(tensors: list[Tensor]) -> None:
@@ -41,8 +48,8 @@ def check_allocated(tensors: list[Tensor]) -> None:
             raise ValueError("the storage of a gradient or of its parameter has been freed")
 
 
-def cut(places: NDArray[np.int64], itemsize: int) -> Chunks:
-    addresses, sizes = places
+def cut(places: bytes, itemsize: int) -> Chunks:
+    addresses, sizes = np.frombuffer(places, np.int64).reshape(2, -1)
     if sizes.max() <= CHUNK:
         return Chunks(addresses, sizes, np.arange(len(sizes) + 1))
     counts = np.maximum(-(-sizes // CHUNK), 1)

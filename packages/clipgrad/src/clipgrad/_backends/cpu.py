@@ -11,7 +11,9 @@ import functools
 import hashlib
 import math
 import platform
+import struct
 import sys
+from array import array
 from pathlib import Path
 from typing import Any
 
@@ -23,10 +25,11 @@ from numba import float32, float64, int64, types
 from numba.core.caching import FunctionCache
 from numba.core.registry import cpu_target
 from numba.extending import intrinsic
+from numpy.typing import NDArray
 from torch import Tensor
 
 from .._powers import SAFE_SUMS
-from .chunks import SMALLEST_FACTOR, Chunks, cut, locate
+from .chunks import CHUNK, SMALLEST_FACTOR, Located, cut
 
 _THREAD_ELEMENTS = 1 << 16  # less work than this is not worth waking a thread for
 _I16, _I32, _F32 = ir.IntType(16), ir.IntType(32), ir.FloatType()
@@ -37,7 +40,7 @@ _name = {"win32": "torch_cpu.dll", "darwin": "libtorch_cpu.dylib"}.get(sys.platf
 _bundled = Path(torch.__file__).with_name("lib") / _name
 # Part of PyTorch's stable C interface (torch/csrc/stable/c/shim.h).
 _parallel_for = ctypes.CDLL(str(_bundled) if _bundled.exists() else _name).torch_parallel_for
-_parallel_for.argtypes = *[ctypes.c_int64] * 3, ctypes.c_void_p, ctypes.c_void_p
+_parallel_for.argtypes = *[ctypes.c_int64] * 3, ctypes.c_void_p, ctypes.c_char_p
 
 _PROCESSOR = cpu_target.target_context.codegen().magic_tuple()
 _CONVERTS_FLOAT16 = "+f16c" in _PROCESSOR[2] or platform.machine().lower() in ("arm64", "aarch64")
@@ -47,35 +50,44 @@ def supports(tensor: Tensor) -> bool:
     return tensor.dtype != torch.float16 or _CONVERTS_FLOAT16
 
 
-def norms(grads: list[Tensor], p: float) -> Tensor:
-    chunks = cut(locate(grads), grads[0].itemsize)
-    results = np.empty(len(chunks.sizes))
-    _run({2: "squares", 1: "sum", math.inf: "max"}[p], grads[0].dtype, chunks, results)
-    if len(results) > len(grads):
-        results = (np.maximum if p == math.inf else np.add).reduceat(results, chunks.bounds[:-1])
+def norms(located: Located, p: float) -> Tensor:
+    results = _run({2: "squares", 1: "sum", math.inf: "max"}[p], located)
+    if len(results) > located.tensors:
+        bounds = cut(located.places, located.first.itemsize).bounds
+        results = (np.maximum if p == math.inf else np.add).reduceat(results, bounds[:-1])
     return torch.from_numpy(np.sqrt(results) if p == 2 else results)
 
 
-def scale_(grads: list[Tensor], factor: Tensor) -> None:
+def norm_on_host(located: Located) -> float:
+    return math.sqrt(np.add.reduce(_run("squares", located)))
+
+
+def scale_(located: Located, factor: Tensor) -> None:
     first = max(factor.item(), SMALLEST_FACTOR)
-    numbers = np.array([first, factor.item() / first])
-    _run("scale", grads[0].dtype, cut(locate(grads), grads[0].itemsize), numbers)
+    _run("scale", located, first, factor.item() / first)
 
 
-def clamp_(grads: list[Tensor], limit: float) -> None:
-    _run("clamp", grads[0].dtype, cut(locate(grads), grads[0].itemsize), np.array([limit]))
+def clamp_(located: Located, limit: float) -> None:
+    _run("clamp", located, limit)
 
 
-def _run(job: str, dtype: torch.dtype, chunks: Chunks, numbers: Any) -> None:
-    table = np.concatenate([[len(chunks.sizes), numbers.ctypes.data], chunks.addresses, chunks.sizes])
-    kernel = _kernel(job, str(dtype).removeprefix("torch."))
+def _run(job: str, located: Located, *operands: float) -> NDArray[np.float64]:
+    """Without operands, the kernel writes a result for each chunk."""
+    places, chunks, elements, first = located
+    if elements > CHUNK:
+        addresses, sizes, _ = cut(places, first.itemsize)
+        places, chunks = addresses.tobytes() + sizes.tobytes(), len(sizes)
+    numbers = array("d", operands or bytes(8 * chunks))
+    table = struct.pack("2q", chunks, numbers.buffer_info()[0]) + places
     # One position more than there are elements, for empty tensors at the end.
-    if _parallel_for(0, int(chunks.sizes.sum()) + 1, _THREAD_ELEMENTS, kernel.address, table.ctypes.data):
+    if _parallel_for(0, elements + 1, _THREAD_ELEMENTS, _kernel(job, first.dtype).address, table):
         raise RuntimeError("PyTorch's thread pool failed")
+    return np.frombuffer(numbers)
 
 
 @functools.cache
-def _kernel(job: str, dtype: str) -> Any:
+def _kernel(job: str, torch_dtype: torch.dtype) -> Any:
+    dtype = str(torch_dtype).removeprefix("torch.")
     # Float32 sums restart this often, which bounds their error. 16-bit gradients allow for more.
     block = 256 if dtype == "float32" else 1024
     squares, scales, clamps, maximum = (job == name for name in ("squares", "scale", "clamp", "max"))

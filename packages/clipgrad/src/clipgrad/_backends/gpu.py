@@ -13,7 +13,7 @@ import triton.language as tl
 from torch import Tensor
 
 from .._powers import SAFE_SUMS
-from .chunks import SMALLEST_FACTOR, cut, locate
+from .chunks import SMALLEST_FACTOR, Located, cut
 
 _DTYPES = {torch.float32: tl.float32, torch.bfloat16: tl.bfloat16, torch.float16: tl.float16}
 _BLOCK = tl.constexpr(4096)
@@ -31,25 +31,27 @@ def supports(tensor: Tensor) -> bool:
     return not tensor.is_cuda or bool(torch.version.hip) or _capability(tensor.device) >= (8, 0)
 
 
-def norms(grads: list[Tensor], p: float) -> Tensor:
-    first, order = grads[0], _MAXIMUM.value if p == math.inf else int(p)
+def norms(located: Located, p: float) -> Tensor:
+    first, order = located.first, _MAXIMUM.value if p == math.inf else int(p)
     with torch.cuda.device_of(first):
-        addresses, sizes, bounds = _table(grads)
-        parts, results = (first.new_empty(count, dtype=torch.float64) for count in (len(sizes), len(grads)))
+        addresses, sizes, bounds = _table(located)
+        parts, results = (
+            first.new_empty(count, dtype=torch.float64) for count in (len(sizes), located.tensors)
+        )
         _measure_chunks[(len(sizes),)](addresses, sizes, parts, _DTYPES[first.dtype], order, num_warps=_WARPS)
-        _gather_chunks[(len(grads),)](parts, bounds, results, order)
+        _gather_chunks[(located.tensors,)](parts, bounds, results, order)
     return results
 
 
-def scale_(grads: list[Tensor], factor: Tensor) -> None:
-    with torch.cuda.device_of(grads[0]):
-        addresses, sizes, _ = _table(grads)
-        _scale_chunks[(len(sizes),)](addresses, sizes, factor, _DTYPES[grads[0].dtype], num_warps=_WARPS)
+def scale_(located: Located, factor: Tensor) -> None:
+    with torch.cuda.device_of(located.first):
+        addresses, sizes, _ = _table(located)
+        _scale_chunks[(len(sizes),)](addresses, sizes, factor, _DTYPES[located.first.dtype], num_warps=_WARPS)
 
 
-def _table(grads: list[Tensor]) -> tuple[Tensor, ...]:
-    first = grads[0]
-    key = locate(grads).tobytes(), first.itemsize, first.device
+def _table(located: Located) -> tuple[Tensor, ...]:
+    first = located.first
+    key = located.places, first.itemsize, first.device
     if not first.is_cuda:
         return _upload(*key)
     if torch.cuda.is_current_stream_capturing():
@@ -66,7 +68,7 @@ def _cached_upload(places: bytes, itemsize: int, device: torch.device, stream: A
 def _upload(
     places: bytes, itemsize: int, device: torch.device, keep: list[Tensor] | None = None
 ) -> tuple[Tensor, ...]:
-    columns = cut(np.frombuffer(places, np.int64).reshape(2, -1), itemsize)
+    columns = cut(places, itemsize)
     host = torch.from_numpy(np.concatenate(columns))
     host = host.pin_memory() if device.type == "cuda" else host
     if keep is not None:

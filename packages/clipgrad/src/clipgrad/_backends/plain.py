@@ -3,44 +3,78 @@
 import itertools
 import math
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from .._internals import foreach_clamp_, foreach_mul_, foreach_norm
-from .._powers import SAFE_SUMS, p_norm, powers_fit
+from .._internals import concatenated, foreach_clamp_, foreach_mul_, foreach_norm
+from .._powers import SAFE_SUMS, p_norm, powers_fit, wide_dtype, widened
 from .chunks import check_allocated
 
 # Elements copied at a time: to stay in cache on a CPU, and to bound memory elsewhere.
 _CPU_CHUNK = 3 << 18
 _DEVICE_CHUNK = 1 << 24
+_JOINED_ELEMENTS = 1 << 17, 1 << 13  # in a 16-bit tensor, which is copied anyway, and in a float32 one
 
 
 def norms(grads: list[Tensor], p: float) -> Tensor:
     check_allocated(grads)
     first = grads[0]
-    is_narrow = first.is_floating_point() and first.itemsize <= 4
-    if is_narrow and not first.is_cpu and p in (1, 2):
+    if _is_narrow(first) and not first.is_cpu and p in (1, 2):
         return torch.stack(foreach_norm(grads, p, dtype=torch.float64))
-    if not (is_narrow and first.is_cpu and p == 2) or torch.compiler.is_compiling():
+    if p != 2 or not _has_quick_squares(first):
         return _exact_norms(grads, p)
-    squares = _quick_squares(grads)
+    squares = _quick_squares(grads, first.dtype)
     results = torch.from_numpy(np.sqrt(squares))
     if unsafe := np.flatnonzero((squares <= SAFE_SUMS[0]) | (squares >= SAFE_SUMS[1])).tolist():
         results[unsafe] = _exact_norms([grads[i] for i in unsafe], p)
     return results
 
 
+def norm_on_host(grads: list[Tensor]) -> float:
+    if _has_quick_squares(grads[0]):
+        check_allocated(grads)
+        total = np.add.reduce(_quick_squares(_joined(grads), grads[0].dtype))
+        if SAFE_SUMS[0] < total < SAFE_SUMS[1]:
+            return math.sqrt(total)
+    return p_norm(norms(grads, 2), 2).item()
+
+
+def _is_narrow(grad: Tensor) -> bool:
+    return grad.is_floating_point() and grad.itemsize <= 4 and wide_dtype(grad.device) == torch.float64
+
+
+def _has_quick_squares(grad: Tensor) -> bool:
+    return grad.is_cpu and _is_narrow(grad) and not torch.compiler.is_compiling()
+
+
+def _joined(grads: list[Tensor]) -> Iterator[Tensor]:
+    """The same elements in fewer tensors, since copying a small one takes less time than an op on it."""
+    small, total, limit = [], 0, _JOINED_ELEMENTS[grads[0].itemsize == 4]
+    for grad, size in zip(grads, map(Tensor.numel, grads), strict=True):
+        if size > limit:
+            yield grad
+            continue
+        small.append(grad)
+        if (total := total + size) > _CPU_CHUNK - limit:
+            yield concatenated(small)
+            small, total = [], 0
+    if small:
+        yield concatenated(small)
+
+
 def scale_(grads: list[Tensor], factor: Tensor) -> None:
     dtype = grads[0].dtype
     if factor.is_cpu:
-        if 0 < factor < torch.finfo(torch.float32).tiny:  # the product is formed in float32
-            factor = factor.sqrt()
+        is_tiny = 0 < factor.item() < torch.finfo(torch.float32).tiny  # the product is formed in float32
+        factor = factor.sqrt() if is_tiny else factor
+        # As a Python number it would be rounded to 16 bits, and in another dtype be cast for each tensor.
+        factor = factor.to(dtype) if dtype.itemsize >= 4 else factor
+        for _ in range(1 + is_tiny):
             foreach_mul_(grads, factor)
-        foreach_mul_(grads, factor)  # as a Python number, it would be rounded to the gradients' dtype
     elif dtype.itemsize >= 4:
         foreach_mul_(grads, factor.to(dtype))
     else:
@@ -59,31 +93,35 @@ def clamp_(grads: list[Tensor], limit: float) -> None:
         foreach_clamp_(grads, limit)
 
 
-def _quick_squares(grads: list[Tensor]) -> NDArray[np.float64]:
+def _quick_squares(grads: Iterable[Tensor], dtype: torch.dtype) -> NDArray[np.float64]:
     """Sums of squares by way of float32 norms of short rows, which are right only within `SAFE_SUMS`."""
-    is_float32 = grads[0].dtype == torch.float32
+    is_float32 = dtype == torch.float32
     row = 256 if is_float32 else 1024  # bounds the rounding error; 16-bit gradients allow for more
-    scratch = torch.empty(0, device="cpu", dtype=torch.float32)
+    scratch = None
     pieces, bounds, length = [], [], 0
     for grad in grads:
         bounds.append(length)
         if (size := grad.numel()) <= row:
-            pieces.append(
-                grad if size and grad.ndim == 1 else grad.flatten() if size else scratch.new_zeros(1)
-            )
+            pieces.append(grad if size and grad.ndim == 1 else grad.flatten() if size else grad.new_zeros(1))
             length += size or 1
             continue
         in_place = is_float32 and grad.is_contiguous()
         for chunk in (grad,) if in_place else _chunks(grad, _CPU_CHUNK):
-            dense = chunk if in_place else scratch.resize_(chunk.shape).copy_(chunk)
+            if in_place:
+                dense = chunk
+            elif scratch is None:
+                dense = scratch = chunk.to(torch.float32, memory_format=torch.contiguous_format, copy=True)
+            else:
+                dense = scratch.resize_(chunk.shape).copy_(chunk)
             count, left_over = divmod(chunk.numel(), row)
             pieces.append(torch.linalg.vector_norm(dense.as_strided((count, row), (row, 1)), dim=1))
             if left_over:
                 tail = dense.as_strided((left_over,), (1,), dense.storage_offset() + count * row)
-                pieces.append(tail if in_place else tail.clone())
-            length += count + left_over
-    scratch.untyped_storage().resize_(0)
-    values = torch.cat(pieces).double().numpy()
+                pieces.append(torch.linalg.vector_norm(tail, dim=0, keepdim=True))
+            length += count + bool(left_over)
+    if scratch is not None:
+        scratch.untyped_storage().resize_(0)
+    values = (torch.cat(pieces) if pieces[1:] else pieces[0]).double().numpy()
     with np.errstate(invalid="ignore"):
         return np.add.reduceat(np.square(values, out=values), bounds)
 
@@ -92,7 +130,7 @@ def _exact_norms(grads: list[Tensor], p: float) -> Tensor:
     first = grads[0]
     limit = _CPU_CHUNK // 3 if first.is_cpu else _DEVICE_CHUNK
     size = min(limit, sum(map(Tensor.numel, grads)))
-    scratch = first.new_empty(size, dtype=torch.promote_types(first.dtype, torch.float64))
+    scratch = first.new_empty(size, dtype=widened(first.dtype, first.device))
     positions = defaultdict(list)
     for position, grad in enumerate(grads):
         positions[grad.shape].append(position)
@@ -101,7 +139,7 @@ def _exact_norms(grads: list[Tensor], p: float) -> Tensor:
     results = []
     for shape, alike in positions.items():
         if not shape.numel():
-            results.append(first.new_zeros(len(alike), dtype=torch.float64))
+            results.append(first.new_zeros(len(alike), dtype=wide_dtype(first.device)))
         elif count := limit // shape.numel():
             for start in range(0, len(alike), count):
                 block = [grads[position] for position in alike[start : start + count]]
@@ -117,7 +155,7 @@ def _exact_norms(grads: list[Tensor], p: float) -> Tensor:
 def _row_norms(block: Tensor, p: float, scratch: Tensor) -> Tensor:
     """The norm of each `block[i]`."""
     rows = scratch[: block.numel()].view(block.shape).copy_(block).view(len(block), -1)
-    if not powers_fit(p, block.dtype):
+    if not powers_fit(p, block.dtype, block.device):
         return p_norm(rows.abs().T, p)
     if p == 2 or not rows.is_cpu or rows.is_complex():
         return torch.linalg.vector_norm(rows, p, dim=1)

@@ -1,0 +1,1 @@
+"""All that clipgrad knows of Accelerate, Transformers and Lightning, their private names included."""
