@@ -46,10 +46,15 @@ def without_numba(call):
 
 
 def clip_race(params, clipping, numba=True):
-    limit = [clipgrad.grad_norm(params).item() * (1 if clipping else 2)]
+    start = clipgrad.grad_norm(params).item()
+    limit = [start * (1 if clipping else 2)]
 
     def call(function, **options):
-        limit[0] *= 0.9999 if clipping else 1  # so that every call has to scale
+        limit[0] *= 0.98 if clipping else 1  # so that every call has to scale
+        if limit[0] < start / 2**20:  # before the gradients vanish
+            limit[0] *= 2**20
+            for param in params:
+                param.grad *= 2**20
         function(params, limit[0], **options)
 
     ours = partial(call, clipgrad.clip_grad_norm_)
@@ -90,6 +95,7 @@ def fsdp_rank(rank, folder, count):
     model = nn.Sequential(*(nn.Linear(32, 32) for _ in range(count // 2)))
     fully_shard(model, mesh=init_device_mesh("cpu", (2,)))(torch.randn(4, 32)).sum().backward()
     race = clip_race(list(model.parameters()), clipping=False)
+    race.rivals["collective"] = partial(dist.all_reduce, torch.zeros(count + 1, dtype=torch.float64))
     race.setup = dist.barrier
     result = timer.run(race, seconds=float("inf"))  # both ranks must make the same calls
     if rank == 0:

@@ -13,7 +13,7 @@ import torch
 SAMPLE_SECONDS = 0.004
 MIN_ROUNDS, MAX_ROUNDS = 5, 41
 # These do only a part of the job. They show the limit, and are no rivals.
-LIMITS = ("products", "copy", "step alone", "tensordict, packing only")
+LIMITS = ("products", "copy", "step alone", "collective", "tensordict, packing only")
 
 
 @dataclass

@@ -50,6 +50,11 @@ def test_foreach_ops():
     assert (norm.item(), norm.dtype) == (10, torch.float64)
 
 
+def test_row_squares_are_not_rounded_to_16_bits():
+    rows = torch.tensor([[256.0, 1.0], [3.0, 4.0]], dtype=torch.bfloat16)
+    assert _internals.row_squares(rows).tolist() == [65537, 25]
+
+
 def test_stored_values_are_a_view():
     sparse = torch.sparse_coo_tensor([[0, 0]], [1.0, 2.0], (1,), check_invariants=True)
     _internals.stored_values(sparse).mul_(2)

@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Iterable, Sequence
-from typing import TypeAlias
+from typing import TYPE_CHECKING, TypeAlias
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
+
+if TYPE_CHECKING:
+    from torch.distributed.device_mesh import DeviceMesh
 
 # The names are for error messages. None stands for a kind of parallelism that is switched off.
 NamedGroups: TypeAlias = "Sequence[tuple[str, dist.ProcessGroup | None]]"
@@ -23,6 +27,15 @@ def checked_group(group: object, name: str) -> dist.ProcessGroup:
 
 def ranks_of(*groups: dist.ProcessGroup) -> frozenset[int]:
     return frozenset().union(*map(dist.get_process_group_ranks, groups))
+
+
+_mesh_ranks: weakref.WeakKeyDictionary[DeviceMesh, frozenset[int]] = weakref.WeakKeyDictionary()
+
+
+def ranks_on(mesh: DeviceMesh) -> frozenset[int]:
+    if mesh not in _mesh_ranks:  # A mesh works its table out anew each time.
+        _mesh_ranks[mesh] = frozenset(mesh.mesh.flatten().tolist())
+    return _mesh_ranks[mesh]
 
 
 def get_device_type() -> str:

@@ -41,6 +41,18 @@ def foreach_clamp_(tensors: list[Tensor], limit: float) -> None:
     torch._foreach_clamp_max_(tensors, limit)
 
 
+def row_squares(rows: Tensor) -> Tensor:
+    """Each 16-bit row's sum of squares in float32, as the gradient of a batch norm's weight.
+
+    No other CPU op gives a float32 sum without first making a float32 copy, which takes as long again.
+    """
+    ones, x = rows.new_ones(len(rows), dtype=torch.float32), rows[None]
+    statistics = torch.zeros_like(ones), ones, None, None
+    return torch.ops.aten.native_batch_norm_backward.default(
+        x, x, ones, *statistics, False, 0.0, (False, True, False)
+    )[1]
+
+
 def dtensor_types() -> "tuple[type[DTensor], ...]":
     """DTensor, for `isinstance`. Its module is slow to import, and until then there can be no instance."""
     module = sys.modules.get("torch.distributed.tensor")

@@ -19,7 +19,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from ._gradients import gradients_of
-from ._groups import checked_group, ranks_of
+from ._groups import checked_group, ranks_of, ranks_on
 from ._internals import dtensor_types, has_fsdp1, meshes_and_placements
 from ._local import Gradients
 from ._marks import Marks, marks_of_each
@@ -165,7 +165,7 @@ class _Survey:
         if mesh is None:
             return Share(_count_pieces(splits), stages, on_mesh=False, partial=False)
 
-        mesh_ranks = frozenset(mesh.mesh.flatten().tolist())
+        mesh_ranks = ranks_on(mesh)
         splits = {ranks for ranks in splits if not ranks <= mesh_ranks}  # there, the placements decide
         if mesh.get_coordinate() is None:
             if not splits:

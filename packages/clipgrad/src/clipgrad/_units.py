@@ -12,7 +12,7 @@ from torch import Tensor
 
 from ._backends.chunks import check_allocated
 from ._gradients import gradient_of, local_tensor
-from ._groups import all_reduce_, message_device, ranks_of
+from ._groups import all_reduce_, message_device, ranks_of, ranks_on
 from ._internals import dtensor_types
 from ._local import as_real
 from ._marks import Marks, marks_of_each
@@ -41,7 +41,7 @@ def _cutting_groups(name: str, param: Tensor, marks: Marks) -> Groups:
         mesh = param.device_mesh
         if mesh.get_coordinate() is None:
             return ()
-        on_mesh = frozenset(mesh.mesh.flatten().tolist())
+        on_mesh = ranks_on(mesh)
         for axis, placement in enumerate(param.placements):
             if hasattr(placement, "dim") and cuts_units(placement.dim):
                 groups.append(mesh.get_group(axis))

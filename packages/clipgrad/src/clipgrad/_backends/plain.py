@@ -10,14 +10,15 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from .._internals import concatenated, foreach_clamp_, foreach_mul_, foreach_norm
+from .._internals import concatenated, foreach_clamp_, foreach_mul_, foreach_norm, row_squares
 from .._powers import SAFE_SUMS, p_norm, powers_fit, wide_dtype, widened
 from .chunks import check_allocated
 
 # Elements copied at a time: to stay in cache on a CPU, and to bound memory elsewhere.
 _CPU_CHUNK = 3 << 18
 _DEVICE_CHUNK = 1 << 24
-_JOINED_ELEMENTS = 1 << 17, 1 << 13  # in a 16-bit tensor, which is copied anyway, and in a float32 one
+_JOINED_ELEMENTS = 1 << 15, 1 << 13  # the most in a tensor that is worth copying: of 16 bits, and of 32
+_ROW, _NARROW_ROW = 256, 4096  # These bound the rounding error. 16-bit gradients allow for more.
 
 
 def norms(grads: list[Tensor], p: float) -> Tensor:
@@ -95,32 +96,23 @@ def clamp_(grads: list[Tensor], limit: float) -> None:
 
 def _quick_squares(grads: Iterable[Tensor], dtype: torch.dtype) -> NDArray[np.float64]:
     """Sums of squares by way of float32 norms of short rows, which are right only within `SAFE_SUMS`."""
-    is_float32 = dtype == torch.float32
-    row = 256 if is_float32 else 1024  # bounds the rounding error; 16-bit gradients allow for more
-    scratch = None
     pieces, bounds, length = [], [], 0
     for grad in grads:
         bounds.append(length)
-        if (size := grad.numel()) <= row:
+        if (size := grad.numel()) <= _ROW:
             pieces.append(grad if size and grad.ndim == 1 else grad.flatten() if size else grad.new_zeros(1))
             length += size or 1
             continue
-        in_place = is_float32 and grad.is_contiguous()
-        for chunk in (grad,) if in_place else _chunks(grad, _CPU_CHUNK):
-            if in_place:
-                dense = chunk
-            elif scratch is None:
-                dense = scratch = chunk.to(torch.float32, memory_format=torch.contiguous_format, copy=True)
-            else:
-                dense = scratch.resize_(chunk.shape).copy_(chunk)
+        for chunk in (grad,) if grad.is_contiguous() else map(Tensor.contiguous, _chunks(grad, _CPU_CHUNK)):
+            is_wide = dtype == torch.float32 or chunk.numel() <= _JOINED_ELEMENTS[0]
+            chunk, row = (chunk.float(), _ROW) if is_wide else (chunk, _NARROW_ROW)
             count, left_over = divmod(chunk.numel(), row)
-            pieces.append(torch.linalg.vector_norm(dense.as_strided((count, row), (row, 1)), dim=1))
+            rows = chunk.as_strided((count, row), (row, 1))
+            pieces.append(torch.linalg.vector_norm(rows, dim=1) if is_wide else row_squares(rows).sqrt_())
             if left_over:
-                tail = dense.as_strided((left_over,), (1,), dense.storage_offset() + count * row)
-                pieces.append(torch.linalg.vector_norm(tail, dim=0, keepdim=True))
+                tail = chunk.as_strided((left_over,), (1,), chunk.storage_offset() + count * row)
+                pieces.append(torch.linalg.vector_norm(tail, dim=0, keepdim=True, dtype=torch.float32))
             length += count + bool(left_over)
-    if scratch is not None:
-        scratch.untyped_storage().resize_(0)
     values = (torch.cat(pieces) if pieces[1:] else pieces[0]).double().numpy()
     with np.errstate(invalid="ignore"):
         return np.add.reduceat(np.square(values, out=values), bounds)
