@@ -67,11 +67,35 @@ def test_attributes_beside_the_fields_are_carried():
     assert (actual[1].score, hasattr(actual[1], "unset"), actual[2].note) == (0.5, False, "late")
 
 
-def test_attributes_have_rows_and_cached_values_are_worked_out_again():
+def test_attributes_are_cut_only_if_they_have_an_item_for_each_row():
+    episode = Episode([1, 2, 3])
+    whole = {"names": ["a", "b"], "planes": [torch.ones(1)] * 4, "mean": torch.ones(5), "none": ()}
+    vars(episode).update(whole, more={"axes": [0], "ids": torch.arange(3)})
+    selected = unpack(pack({"episode": episode}).select(rows=[2]))["episode"]
+    expected = {"rewards": [3], "returns": [6], **whole, "more": {"axes": [0], "ids": torch.tensor([2])}}
+    assert_same(vars(selected), expected)
+    assert_same(vars(unpack(pack(episode).select(rows=[2]))), expected)
+    assert selected.total == 3
+
+
+def test_the_value_of_a_cached_property_is_carried():
+    episodes = [Episode([1]), Episode([2]), Episode([3, 4])]
+    episodes[1].total = 50
+    assert [episode.total for episode in unpack(pack(episodes).select(rows=[2, 1]))] == [7, 50]
+    episodes[2].total = [30, 40]
+    assert unpack(pack(episodes[2]).select(rows=[1])).total == [40]
+    episodes[2].total = {30}
+    with pytest.raises(TypeError, match=r"batch\[2\]\['total'\]: the type set"):
+        pack(episodes)
+
+
+def test_a_cached_value_does_not_outlast_the_rows_that_it_may_stand_for():
     episode = Episode([1, 2, 3])
     assert episode.total == 6
-    selected = unpack(pack(episode).select(rows=[2]))
-    assert (selected.returns, selected.total) == ([6], 3)
+    with pytest.raises(ValueError, match=r"batch\['total'\].*cached_property.*delete"):
+        pack(episode).select(rows=[2])
+    del episode.total
+    assert unpack(pack(episode).select(rows=[2])).total == 3
 
 
 def test_an_unregistered_class_keeps_its_attributes_in_the_dict():

@@ -76,6 +76,7 @@ class _Layout(NamedTuple):
     fields: list[str]
     slots: list[str]  # those that are not fields
     known: set[str]  # the fields, and the names in an instance's dict that hold no state
+    cached: set[str]  # its cached properties
     bases: set[type]  # the built-in ones, which hold state that no attribute shows
 
 
@@ -85,14 +86,14 @@ def _layout(cls: type) -> _Layout | None:
         return None
     members = {key: member for base in reversed(cls.__mro__) for key, member in vars(base).items()}
     slots = [key for key, m in members.items() if isinstance(m, MemberDescriptorType) and key not in fields]
-    cached = [key for key, member in members.items() if isinstance(member, cached_property)]
+    cached = {key for key, member in members.items() if isinstance(member, cached_property)}
     built_in = {base for base in cls.__mro__ if isinstance(vars(base).get("__new__"), BuiltinFunctionType)}
-    return _Layout(fields, slots, {*fields, *cached, "__orig_class__"}, built_in - {object})
+    return _Layout(fields, slots, {*fields, "__orig_class__"}, cached, built_in - {object})
 
 
 def _split_instance(name: str, layout: _Layout, value: Any) -> Record:
     """Attributes beside the fields are stored as further fields, which the state names."""
-    keys, slots, known, bases = layout
+    keys, slots, known, cached, bases = layout
     fields = dict(zip(keys, value, strict=False)) if tuple in bases else {k: getattr(value, k) for k in keys}
     attributes, state = getattr(value, "__dict__", {}), None
     if slots or not known.issuperset(attributes):
@@ -101,6 +102,8 @@ def _split_instance(name: str, layout: _Layout, value: Any) -> Record:
         others = {key: item for key, item in attributes.items() if key not in known}
         others |= {key: getattr(value, key) for key in slots if hasattr(value, key)}
         fields, state = fields | others, {"attributes": list(others)} if others else None
+        if state and not cached.isdisjoint(others):
+            state["cached"] = [key for key in others if key in cached]
     if bases and not _holds_only(value, fields, layout):
         raise TypeError(f"cannot pack a {name}: it holds more than its fields")
     return Record(name, fields, state)
@@ -115,6 +118,12 @@ def _holds_only(value: Any, fields: dict[str, Any], layout: _Layout) -> bool:
 def as_record(value: object) -> Record | None:
     split = splitter(type(value))
     return split(value) if split else None
+
+
+def named_in_state(record: Record, key: str) -> list[Any]:
+    """The fields of an instance that are its other "attributes", or those of them that are "cached"."""
+    names = record.state.get(key) if isinstance(record.state, dict) else None
+    return names if isinstance(names, list) and record.type_name not in _BUILDERS else []
 
 
 def has_fixed_fields(type_name: str) -> bool:

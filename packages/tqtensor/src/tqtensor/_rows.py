@@ -11,7 +11,7 @@ from torch import Tensor
 from ._format import MAX_DEPTH
 from ._ragged import Column, Sizes, as_integers, is_jagged, jagged_axis, make_jagged, split_jagged
 from ._readable import require_readable
-from ._records import Record, as_record, pick
+from ._records import Record, as_record, named_in_state, pick
 
 Rows = slice | Sequence[int] | Tensor | np.ndarray[Any, Any]
 
@@ -40,10 +40,11 @@ def take_rows(batch: object, rows: Rows) -> Any:
         raise TypeError("rows is uint8, which may mean a mask or indices: convert it with .bool() or .long()")
     index = rows.cpu().numpy() if isinstance(rows, Tensor) else rows
     index = list(index) if isinstance(index, tuple) else index
-    positions = np.array(np.arange(count_rows(batch))[index])
+    total = count_rows(batch)
+    positions = np.array(np.arange(total)[index])
     if positions.ndim != 1:
         raise TypeError("rows must be a slice, a 1-D sequence of indices or a mask")
-    return _map_columns(batch, lambda column, _: _take(column, positions), len(positions))
+    return _map_columns(batch, lambda column, _: _take(column, positions), total, len(positions))
 
 
 def share_rows(batch: object, parts: int, balance: object) -> Sequence[Rows]:
@@ -80,26 +81,48 @@ def _row_lengths(batch: Any, field: object) -> list[int]:
     return list(map(_length, column))
 
 
-def _map_columns(batch: object, function: Callable[[Any, str], Any], count: int | None = None) -> Any:
-    """Apply `function` to each field that has rows, which leaves `count` of them."""
+def _map_columns(
+    batch: object, function: Callable[[Any, str], Any], total: int | None = None, count: int | None = None
+) -> Any:
+    """Apply `function` to each field that has rows, which leaves `count` of `total`.
 
-    def visit(value: Any, path: str, depth: int) -> Any:
+    An instance's other attributes have no say in the number of rows, and have rows only if they match it.
+    """
+
+    def has_rows(value: object, is_attribute: bool) -> bool:
+        return _has_rows(value) and (not is_attribute or _length(value) == total)
+
+    def visit(value: Any, path: str, depth: int, is_attribute: bool = False) -> Any:
         if depth > MAX_DEPTH:
             raise ValueError(f"{path} is nested more than {MAX_DEPTH} deep")
         if record := as_record(value):
-            fields = {key: visit(item, f"{path}[{key!r}]", depth + 1) for key, item in record.fields.items()}
-            return Record(record.type_name, fields, _resized(record.state, count))
+            others, cached, fields = (
+                named_in_state(record, "attributes"),
+                named_in_state(record, "cached"),
+                {},
+            )
+            for key, item in record.fields.items():
+                if total is not None and key in cached and not has_rows(item, True):
+                    raise ValueError(
+                        f"cannot take rows of {path}[{key!r}]: it is a cached_property, whose value may "
+                        "stand for all the rows; delete the value before packing, or make it a field"
+                    )
+                fields[key] = visit(item, f"{path}[{key!r}]", depth + 1, is_attribute or key in others)
+            state = _resized(record.state, count, total if is_attribute else None)
+            return Record(record.type_name, fields, state)
         if type(value) is tuple and not depth:  # (inputs, targets)
             return tuple(visit(item, f"{path}[{at}]", 1) for at, item in enumerate(value))
-        return function(value, path) if _has_rows(value) else value
+        if has_rows(value, is_attribute):
+            return function(value, path)
+        return value.rows() if isinstance(value, Column) and total is not None else value
 
     return visit(batch, "batch", 0)
 
 
-def _resized(state: Any, count: int | None) -> Any:
+def _resized(state: Any, count: int | None, only_from: int | None) -> Any:
     """Keep a TensorDict's batch size in step with its rows."""
     size = state.get("batch_size") if isinstance(state, dict) else None
-    if count is None or not isinstance(size, torch.Size) or not size:
+    if count is None or not isinstance(size, torch.Size) or not size or only_from not in (None, size[0]):
         return state
     return state | {"batch_size": torch.Size([count, *size[1:]])}
 
