@@ -3,6 +3,7 @@
 import copy
 import gc
 import io
+import multiprocessing
 import pickle
 from multiprocessing.reduction import ForkingPickler
 
@@ -11,14 +12,14 @@ import pytest
 import safetensors.torch
 import torch
 from batches import assert_same, jagged, random_batch, to_bytes
-from processes import linux_only
+from processes import linux_only, running
 
 import tqtensor
 from tqtensor import Channel, load, pack, save, unpack
 from tqtensor._private import CAN_SWAP_MEMORY
 
 SECRET = b"a private prompt"
-views_of_torch_memory = pytest.mark.skipif(not CAN_SWAP_MEMORY, reason="torch 2.11 gets copies")
+views_of_torch_memory = pytest.mark.skipif(not CAN_SWAP_MEMORY, reason="this torch gets copies")
 
 
 def secret():
@@ -134,6 +135,76 @@ def test_fields_outlast_a_buffer_that_is_sent_to_another_process(can_swap, monke
     assert fields["tensor"].untyped_storage().nbytes() == batch["tensor"].nbytes
 
 
+def add_one(field, rows, packed):
+    assert field.is_shared()
+    assert SECRET not in serialized((field, rows))
+    for tensor in field, rows[1], unpack(packed)["last"].share_memory_():
+        tensor.add_(1)
+
+
+@pytest.fixture(params=sorted(torch.multiprocessing.get_all_sharing_strategies()))
+def strategy(request):
+    before = torch.multiprocessing.get_sharing_strategy()
+    torch.multiprocessing.set_sharing_strategy(request.param)
+    yield request.param
+    torch.multiprocessing.set_sharing_strategy(before)
+
+
+def test_fields_in_shared_memory_stay_attached_in_another_process():
+    def batch(x, y):
+        rows = [torch.full((2,), x), torch.full((3,), y)]
+        return {"ids": secret(), "w": torch.full((2, 2), y), "rows": rows, "last": torch.tensor(y)}
+
+    out = scratch().share_memory_()[64:]
+    packed = pack(batch(0.0, 0.0), out=out)
+    fields = unpack(packed)
+    with running(multiprocessing.get_context("spawn"), add_one, fields["w"], fields["rows"], packed):
+        pass
+    assert_same([fields, unpack(packed)], [batch(0.0, 1.0)] * 2)
+    pack(batch(5.0, 6.0), out=out)
+    assert_same(fields, batch(5.0, 6.0))
+
+
+@pytest.mark.usefixtures("strategy")
+def test_a_shared_field_is_never_moved():
+    packed = pack({"ids": secret(), "x": torch.ones(4, dtype=torch.uint16)})
+    packed.buffer.share_memory_()
+    field = unpack(packed)["x"]
+    assert field.is_shared()
+    assert field.untyped_storage().share_memory_() is field.untyped_storage()
+    sent = field.share_memory_()
+    for _ in range(2):
+        sent = pickle.loads(ForkingPickler.dumps(sent))
+    own = copy.deepcopy(sent)
+    torch.save(sent, file := io.BytesIO())
+    assert SECRET not in file.getvalue()
+    packed.buffer.zero_()
+    assert (field.tolist(), sent.tolist(), own.tolist(), own.is_shared()) == (
+        [0] * 4,
+        [0] * 4,
+        [1] * 4,
+        False,
+    )
+    assert pickle.loads(ForkingPickler.dumps(own)).tolist() == [1] * 4
+
+
+@linux_only
+def test_a_change_of_sharing_strategy_does_not_free_a_field(strategy):
+    field = unpack(pack(torch.ones(3), out=scratch().share_memory_()))
+    torch.multiprocessing.set_sharing_strategy(
+        *torch.multiprocessing.get_all_sharing_strategies() - {strategy}
+    )
+    with pytest.raises(RuntimeError, match="another sharing strategy"):
+        ForkingPickler.dumps(field)
+    assert field.all()
+
+
+def test_a_field_of_a_mapped_file_can_be_sent(tmp_path):
+    save(torch.ones(3), path := tmp_path / "batch")
+    field = unpack(torch.from_file(str(path), size=path.stat().st_size, dtype=torch.uint8))
+    assert pickle.loads(ForkingPickler.dumps(field)).tolist() == [1] * 3
+
+
 def test_fields_that_have_to_be_copied(monkeypatch):
     monkeypatch.setattr("tqtensor._views.CAN_SWAP_MEMORY", False)  # the way of accelerators too
     for seed in range(100):
@@ -144,7 +215,7 @@ def test_fields_that_have_to_be_copied(monkeypatch):
 
 
 def test_torch_still_swaps_memory():
-    assert CAN_SWAP_MEMORY or torch.__version__ < "2.12"
+    assert CAN_SWAP_MEMORY or torch.__version__ < "2.13"
 
 
 def test_a_buffer_cannot_be_resized_under_its_fields():

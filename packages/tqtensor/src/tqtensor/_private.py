@@ -5,14 +5,26 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.multiprocessing import get_sharing_strategy
 from torch.utils.data._utils import collate
 
-CAN_SWAP_MEMORY = hasattr(torch.UntypedStorage, "_swap_data_ptr_")  # from torch 2.12
+CAN_SWAP_MEMORY = hasattr(torch.UntypedStorage, "_swap_data_ptr_")  # Added in March 2026. 2.13 has it.
 
 
 def swap_memory(first: Any, second: Any) -> None:
     """Exchange two storages' memory. Nothing public takes memory from its storage without freeing it."""
     first._swap_data_ptr_(second)
+
+
+def is_sent_in_place(shared: Any) -> bool:
+    """Whether a shared storage can go to another process as it is. Nothing public says how it is shared.
+
+    One that was shared under another strategy is moved first, and that of `torch.from_file` cannot go at all.
+    """
+    try:
+        return bool(shared._get_shared_fd() >= 0) and get_sharing_strategy() == "file_descriptor"
+    except RuntimeError:  # It has a name, and no descriptor.
+        return bool(get_sharing_strategy() == "file_system")
 
 
 def is_wrapper(cls: type) -> bool:

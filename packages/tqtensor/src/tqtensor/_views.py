@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 
 from ._private import CAN_SWAP_MEMORY, swap_memory
+from ._sharing import attach, mapping_of
 
 # Notes on a buffer's storage: the tensors that were cut from it, and what keeps its memory alive.
 _WATCHED, _OWNER = "_tqtensor_views", "_tqtensor_owner"
@@ -46,11 +47,15 @@ class Cutter:
         notes = vars(buffer.untyped_storage())
         self._watched = notes.get(_WATCHED) or notes.setdefault(_WATCHED, _Watched())
         self._memory = self._host.data if self._host is not None and _can_lend(buffer) else None
+        self._mapping = None if is_private or self._memory is None else mapping_of(buffer.untyped_storage())
 
     def tensor(self, start: int, dtype: torch.dtype, shape: Sequence[int]) -> Tensor:
         is_aligned = not (self._address + start) % dtype.itemsize  # other writers need not align
         if is_aligned and self._memory is not None:
-            return self._watched.add(tensor_at(self._memory, start, dtype, shape))
+            view = tensor_at(self._memory, start, dtype, shape)
+            if self._mapping is not None and view.numel():
+                attach(view.untyped_storage(), self._mapping)
+            return self._watched.add(view)
         raw = self._buffer[start : start + math.prod(shape) * dtype.itemsize]
         if self._is_private and is_aligned and not raw.storage_offset() % dtype.itemsize:
             return raw.view(dtype).view(shape)
