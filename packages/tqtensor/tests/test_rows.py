@@ -112,6 +112,21 @@ def test_padded_keeps_the_dtype(dtype):
     assert_same(pack({"x": rows}).padded("x"), torch.tensor([[1.0, 1], [1, 0]]).to(dtype))
 
 
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize("size", [3, 20_000])  # torch.cat has several kernels
+def test_rows_of_every_dtype_are_joined_along_any_axis(dtype, size):
+    rows = [noise(random.Random(n), dtype, (2, size + n)) for n in range(2)]
+    packed = pack({"x": rows})
+    assert_same([unpack(packed)["x"], list(packed.jagged("x").unbind())], [rows, rows])
+
+
+def test_fp4_is_padded_with_zeros():
+    rows = [torch.full((n,), 0x21, dtype=torch.uint8).view(torch.float4_e2m1fn_x2) for n in (2, 1)]
+    assert pack({"x": rows}).padded("x").view(torch.uint8).tolist() == [[0x21, 0x21], [0x21, 0]]
+    with pytest.raises(ValueError, match="must be 0"):
+        pack({"x": rows}).padded("x", 1)
+
+
 @pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")
 def test_other_ragged_axes():
     images = [torch.randn(3, 2, 5), torch.randn(3, 4, 1)]

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ._devices import upload
 from ._format import (
     BYTE,
     DTYPE_CODES,
@@ -28,7 +29,7 @@ from ._format import (
 )
 from ._header import Entry, Header, parse_object
 from ._ragged import Column, Sizes, make_jagged, offsets_of
-from ._records import Record, has_fixed_fields, pick, rebuild
+from ._records import Record, has_fixed_fields, pick
 from ._views import Cutter
 
 _BLOBS: dict[str, Callable[[bytes], Any]] = {
@@ -47,18 +48,12 @@ class Decoder:
     """
 
     def __init__(
-        self,
-        buffer: Tensor,
-        header: Header,
-        offsets: dict[Any, Tensor],
-        build: Callable[[Record], Any] = rebuild,
-        is_private: bool = False,
+        self, cutter: Cutter, header: Header, offsets: dict[Any, Tensor], build: Callable[[Record], Any]
     ) -> None:
-        self.buffer = buffer
         self.unread = dict(header.entries)
         self.offsets = offsets
         self.build = build
-        self._cutter = Cutter(buffer, is_private)
+        self._cutter = cutter
         self._is_in_tuple = False
 
     def column(self, node: Node, count: int, depth: int = 0) -> list[Any]:
@@ -271,12 +266,12 @@ class Decoder:
 
     def jagged(self, node: Node, count: int) -> list[Tensor]:
         axis = member(node, "axis", int)
-        parts = [self.apart(member(node, key, dict), count) for key in ("values", "offsets")]
+        all_values = self.apart(member(node, "values", dict), count)
         tensors = []
-        for values, offsets in zip(*parts, strict=True):
+        for values, bounds in zip(
+            all_values, self.jagged_offsets(member(node, "offsets", dict), count), strict=True
+        ):
             require(0 < axis <= values.ndim, "a jagged tensor has no such axis")
-            require(offsets.dtype in (torch.int32, torch.int64) and offsets.ndim == 1, "bad jagged offsets")
-            bounds = offsets.cpu().numpy()
             require(
                 len(bounds) and bounds[0] == 0 and (bounds[1:] >= bounds[:-1]).all(), "bad jagged offsets"
             )
@@ -284,12 +279,19 @@ class Decoder:
             tensors.append(self.make_jagged(values, bounds, axis))
         return tensors
 
+    def jagged_offsets(self, node: Node, count: int) -> list[Sizes]:
+        """A column of tensors, read on the host."""
+        start, dtype, shapes, size = self.locate(node, count)
+        require(dtype in (torch.int32, torch.int64) and shapes.shape[1] == 1, "bad jagged offsets")
+        flat = self._cutter.array(slice(start, start + size * dtype.itemsize)).view(f"<i{dtype.itemsize}")
+        return [flat[a:b].copy() for a, b in pairwise(offsets_of(shapes[:, 0]).tolist())]
+
     def make_jagged(self, values: Tensor, bounds: Sizes, axis: int) -> Tensor:
         # PyTorch combines two jagged tensors only if their offsets are the same object.
         key = bounds.dtype, bounds.tobytes()
         if key not in self.offsets:
-            self.offsets[key] = torch.tensor(bounds, device=values.device)
-        return make_jagged(values, self.offsets[key], axis, np.diff(bounds))
+            self.offsets[key] = upload(bounds.copy(), values.device)
+        return make_jagged(values, self.offsets[key], axis, bounds, self._cutter.is_private)
 
     def bounds(self, node: Node, count: int) -> list[int]:
         """Return where each row starts, and where the last one ends."""
@@ -298,7 +300,7 @@ class Decoder:
         else:
             lengths = self.array(node, "lengths", INDEX, count)
         require(lengths.min(initial=0) >= 0, "a length is negative")
-        require(lengths.sum(dtype=float) <= len(self.buffer), "it claims more rows than it has bytes")
+        require(lengths.sum(dtype=float) <= len(self._cutter.buffer), "it claims more rows than it has bytes")
         return offsets_of(lengths).tolist()
 
     def filler(self, node: Node, count: int) -> None:

@@ -27,6 +27,7 @@ from ._format import (
     Node,
     has_surrogate_pair,
 )
+from ._host_copy import HostCopy
 from ._place import Place
 from ._private import is_wrapper
 from ._ragged import is_jagged, jagged_axis, ragged_axes, shapes_of, split_jagged
@@ -40,7 +41,7 @@ _SEQUENCES = {cls: kind for kind, cls in SEQUENCES.items()}
 _RAW_DTYPES = {dtype: name for name, dtype in RAW_DTYPES.items() if dtype not in DTYPE_CODES}
 
 
-def encode(batch: object, out: Tensor | Allocate) -> Tensor:
+def encode(batch: object, out: Tensor | Allocate) -> tuple[Tensor, HostCopy]:
     with torch.no_grad():
         writer = Writer()
         return writer.write(_Encoder(writer).column([batch], Place()), out)

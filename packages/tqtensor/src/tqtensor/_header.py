@@ -40,10 +40,11 @@ def read_header(read: Callable[[slice], bytes], size: int) -> Header:
     """Parse the header of a buffer of `size` bytes, and check that its entries tile the rest exactly."""
     if size < 8:
         raise FormatError(f"truncated buffer: it has only {size} bytes")
-    length = int.from_bytes(read(slice(8)), "little")
+    opening = read(slice(0, 8))
+    length = int.from_bytes(opening, "little")
     if length > MAX_HEADER_BYTES:
         raise FormatError(
-            f"not a tqtensor or safetensors buffer: it starts with {read(slice(8))!r}, so its header would "
+            f"not a tqtensor or safetensors buffer: it starts with {opening!r}, so its header would "
             f"take {length} bytes, and the limit is {MAX_HEADER_BYTES}"
         )
     start = 8 + length

@@ -3,6 +3,8 @@
 import torch
 from torch import Tensor
 
+from ._bits import bits
+
 # A tensor's index, its bytes from the group's start, and its strides.
 Placement = tuple[int, int, tuple[int, ...]]
 
@@ -40,9 +42,3 @@ def first_conflict(placements: list[Placement], tensors: list[Tensor]) -> int | 
     return next(
         (i for i, slot in slots.items() if not torch.equal(slot.flatten(), bits(tensors[i]).cpu())), None
     )
-
-
-def bits(tensor: Tensor) -> Tensor:
-    """The elements' bytes in order: a view, if they lie so."""
-    flat = tensor.detach().resolve_conj().resolve_neg().contiguous()
-    return flat.as_strided([flat.numel()], [1]).view(torch.uint8)

@@ -8,17 +8,19 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ._bits import contiguous
 from ._decode import Decoder
 from ._devices import CPU
 from ._encode import encode
 from ._format import BYTE, SEQUENCES, member
 from ._header import Header, read_header
+from ._host_copy import HostCopy, copy_for_host
 from ._ragged import Column, jagged_axis, split_jagged
 from ._records import Record, rebuild
 from ._regions import allocate_bytes
 from ._rows import Rows, as_path, take_rows
-from ._views import Cutter, tensor_over
-from ._writer import check_bytes
+from ._views import Cutter, host_bytes, tensor_over
+from ._writer import Allocate, check_bytes
 
 
 class Packed:
@@ -40,9 +42,13 @@ class Packed:
         else:
             self.buffer, self._header = _adopt(buffer)
         self._offsets: dict[Any, Tensor] = {}
+        self._kept: HostCopy = {}
 
     def to(self, device: torch.device | str | int, non_blocking: bool = False) -> "Packed":
-        """Return the batch on `device`, moved in one transfer."""
+        """Return the batch on `device`, moved in one transfer.
+
+        The host keeps a copy of everything but the tensors' values, so that reading the result never waits.
+        """
         return self._moved(self.buffer.to(torch.device(device), non_blocking=non_blocking))
 
     def pin_memory(self) -> "Packed":
@@ -62,7 +68,8 @@ class Packed:
         {'text': ['c', 'a']}
         """
         batch = unpack_to_repack(self, fields, uncut=rows is not None)
-        return pack(batch if rows is None else take_rows(batch, rows)).to(self.buffer.device)
+        batch = batch if rows is None else take_rows(batch, rows)
+        return _pack(batch, lambda size, _: allocate_bytes(size, self.buffer.device))
 
     def jagged(self, field: Hashable) -> Tensor:
         """Return a field's rows as a jagged tensor: a view, if they differ along their first axis.
@@ -92,7 +99,7 @@ class Packed:
             return rows.padded(value)
         (values, offsets), axis = split_jagged(rows), jagged_axis(rows)
         column = Column.along_first_axis(values.movedim(axis - 1, 0), offsets.diff().numpy())
-        return column.padded(value).movedim(1, axis).contiguous()
+        return contiguous(column.padded(value).movedim(1, axis))
 
     def __repr__(self) -> str:
         return f"Packed({len(self.buffer)} bytes on {self.buffer.device})"
@@ -106,17 +113,23 @@ class Packed:
     @cached_property
     def _header(self) -> Header:
         check_bytes(self.buffer, "the buffer")  # Its owner may have freed it since.
-        return read_header(lambda span: self.buffer[span].cpu().numpy().tobytes(), len(self.buffer))
+        return read_header(lambda span: host_bytes(self.buffer, span, self._kept).tobytes(), len(self.buffer))
 
     def _decoder(self, build: Callable[[Record], Any] = rebuild, is_private: bool = False) -> Decoder:
-        return Decoder(self.buffer, self._header, self._offsets, build, is_private)
+        header = self._header  # first, since it checks the buffer
+        return Decoder(Cutter(self.buffer, is_private, self._kept), header, self._offsets, build)
 
     def _moved(self, buffer: Tensor) -> "Packed":
         if buffer is self.buffer:
             return self
         moved = Packed(buffer)
         if self.buffer.is_cpu:
-            moved._header = self._header  # spares the accelerator a round trip
+            moved._header = self._header
+            moved._kept = {} if buffer.is_cpu else copy_for_host(self.buffer, self._header)
+        elif not buffer.is_cpu:
+            moved._kept = self._kept
+            if "_header" in vars(self):  # Otherwise reading it now might wait.
+                moved._header = self._header
         return moved
 
     def _ragged_field(self, decoder: Decoder, field: Hashable) -> Column | Tensor:
@@ -148,7 +161,14 @@ def pack(batch: object, out: Tensor | None = None) -> Packed:
     >>> unpack(pack({"ids": [torch.arange(2), torch.arange(1)], "step": 7}))
     {'ids': [tensor([0, 1]), tensor([0])], 'step': 7}
     """
-    return Packed(encode(batch, allocate_bytes if out is None else out))
+    return _pack(batch, allocate_bytes if out is None else out)
+
+
+def _pack(batch: object, out: Tensor | Allocate) -> Packed:
+    buffer, kept = encode(batch, out)
+    packed = Packed(buffer)
+    packed._kept = kept
+    return packed
 
 
 def unpack(packed: Any) -> Any:

@@ -1,12 +1,16 @@
 """Every private PyTorch name that tqtensor uses, each with its reason."""
 
 from collections.abc import Callable, Sequence
+from itertools import chain
+from operator import attrgetter
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.multiprocessing import get_sharing_strategy
 from torch.utils.data._utils import collate
+
+from ._bits import as_integers
 
 CAN_SWAP_MEMORY = hasattr(torch.UntypedStorage, "_swap_data_ptr_")  # Added in March 2026. 2.13 has it.
 
@@ -57,5 +61,7 @@ def copy_each(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
     if any(tensor.is_conj() or tensor.is_neg() for tensor in targets):  # which that op refuses
         for target, source in zip(targets, sources, strict=True):
             target.copy_(source)
-    else:
+    elif all(map(attrgetter("is_cpu"), chain(targets, sources))):
         torch._foreach_copy_(list(targets), list(sources))
+    else:  # On CUDA it has no case for several dtypes, and may pass 16-bit floats through float32.
+        torch._foreach_copy_(list(map(as_integers, targets)), list(map(as_integers, sources)))

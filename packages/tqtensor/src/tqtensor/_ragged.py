@@ -10,6 +10,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ._bits import as_integers, cat, contiguous, may_lack_kernels
+from ._devices import upload
+from ._format import FP4
 from ._regions import allocate_bytes
 
 Sizes = np.ndarray[Any, np.dtype[np.int64]]
@@ -17,6 +20,7 @@ Sizes = np.ndarray[Any, np.dtype[np.int64]]
 # torch.cat is a plain memcpy loop only while its output has under 32768 elements. Beyond that each input
 # costs over a microsecond, so short rows are joined in runs of about this many elements.
 _RUN = 24576
+_HOST_OFFSETS = "_tqtensor_offsets"
 
 
 class Column:
@@ -29,7 +33,7 @@ class Column:
     def along_first_axis(cls, values: Tensor, lengths: Sizes) -> "Column":
         shapes = np.tile(np.array(values.shape, np.int64), (len(lengths), 1))
         shapes[:, 0] = lengths
-        return cls(values.reshape(-1), shapes)
+        return cls(contiguous(values).view(-1), shapes)
 
     def __len__(self) -> int:
         return len(self.shapes)
@@ -59,11 +63,20 @@ class Column:
         axis, *others = ragged_axes(self.shapes) or [0]
         if others or not self.shapes.shape[1]:
             raise ValueError("a jagged tensor needs rows that have an axis and differ along only one")
-        values = torch.cat(self.rows(), axis) if axis else self._joined()
+        values = cat(self.rows(), axis) if axis else self._joined()
         return values, offsets_of(self.shapes[:, axis]), axis + 1
 
     def padded(self, value: float) -> Tensor:
-        _check_fits(value, self.values.dtype)
+        dtype = self.values.dtype
+        _check_fits(value, dtype)
+        if not may_lack_kernels(self.values):
+            return self._padded(value)
+        filler = (
+            0 if dtype is FP4 else as_integers(torch.empty((), dtype=dtype, device="cpu").fill_(value)).item()
+        )
+        return Column(as_integers(self.values), self.shapes)._padded(filler).view(dtype)
+
+    def _padded(self, value: float) -> Tensor:
         count, longest = len(self.shapes), self.shapes.max(0, initial=0).tolist()
         shape, device, dtype = (count, *longest), self.values.device, self.values.dtype
         if not self.values.numel():
@@ -80,12 +93,7 @@ class Column:
             for at, (start, stop) in zip(range(0, len(target), len(target) // count), bounds, strict=True):
                 target[at : at + stop - start] = source[start:stop]
             return out
-        # Positions are worked out on the host, because a mask would make an accelerator synchronise.
-        lengths = self.shapes[:, 0]
-        offsets = offsets_of(lengths)
-        starts = np.arange(count, dtype=np.int64) * longest[0]  # NumPy 1 defaults to 32 bits on Windows.
-        positions = np.repeat(starts - offsets[:-1], lengths) + np.arange(offsets[-1])
-        index = torch.from_numpy(positions).to(out.device, non_blocking=True)
+        index = _positions(self.shapes[:, 0], longest[0], device)
         as_integers(out.flatten(0, 1)).index_copy_(0, index, as_integers(self._joined()))
         return out
 
@@ -93,8 +101,21 @@ class Column:
         return self.values.view(int(self.shapes[:, 0].sum()), *self.shapes[:1, 1:].flatten().tolist())
 
 
+def _positions(lengths: Sizes, width: int, device: torch.device) -> Tensor:
+    """Where the rows' items go once each row is `width` long. A mask would make an accelerator wait."""
+    offsets = offsets_of(lengths)
+    shifts = np.arange(len(lengths), dtype=np.int64) * width - offsets[:-1]  # NumPy 1 has 32 bits on Windows.
+    total = int(offsets[-1])
+    if device.type == "cpu":
+        return torch.from_numpy(np.repeat(shifts, lengths) + np.arange(total))
+    (moves, ends), items = upload(np.stack([shifts, offsets[1:]]), device), torch.arange(total, device=device)
+    return items + moves.index_select(0, torch.searchsorted(ends, items, right=True))
+
+
 def _check_fits(value: float, dtype: torch.dtype) -> None:
     """PyTorch would turn a padding of -100 into the valid uint8 token 156."""
+    if dtype is FP4 and value != 0:
+        raise ValueError(f"the padding value of {dtype} must be 0, since PyTorch converts no number to it")
     if not (dtype.is_floating_point or dtype.is_complex):
         low, high = (0, 1) if dtype == torch.bool else (torch.iinfo(dtype).min, torch.iinfo(dtype).max)
         if not (low <= value <= high and value == int(value)):
@@ -113,6 +134,8 @@ def shapes_of(rows: list[Any]) -> Sizes:
 
 def join_rows(rows: list[Tensor], shapes: Sizes, out: Tensor) -> None:
     """Lay the rows end to end in the flat `out`, which has elements and may be on another device."""
+    if may_lack_kernels(rows[0]) or may_lack_kernels(out):
+        rows, out = list(map(as_integers, rows)), as_integers(out)
     if len(rows) == 1:
         out.view(rows[0].shape).copy_(rows[0])
         return
@@ -139,12 +162,6 @@ def offsets_of(lengths: Sizes) -> Sizes:
     return np.concatenate([[0], lengths.cumsum()])
 
 
-def as_integers(tensor: Tensor) -> Tensor:
-    """View the bits as signed integers, since indexing lacks kernels for several dtypes."""
-    dtypes = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
-    return tensor.resolve_conj().resolve_neg().view(dtypes.get(tensor.itemsize, tensor.dtype))
-
-
 def is_jagged(value: object) -> bool:
     return isinstance(value, Tensor) and value.layout is torch.jagged
 
@@ -155,7 +172,9 @@ def jagged_axis(tensor: Tensor) -> int:
 
 def split_jagged(tensor: Any, rows: Sizes | slice = slice(None)) -> tuple[Tensor, Tensor]:
     """Return the values and host offsets of some rows of a jagged tensor, without any holes."""
-    values, offsets, axis = tensor.values(), tensor.offsets().cpu(), jagged_axis(tensor) - 1
+    values, axis = tensor.values(), jagged_axis(tensor) - 1
+    offsets = vars(tensor).get(_HOST_OFFSETS)
+    offsets = tensor.offsets().cpu() if offsets is None else torch.from_numpy(offsets)
     lengths = offsets.diff() if tensor.lengths() is None else tensor.lengths().cpu()
     starts, lengths = offsets.numpy()[:-1][rows], lengths.numpy()[rows]
     compact = offsets_of(lengths)
@@ -163,13 +182,18 @@ def split_jagged(tensor: Any, rows: Sizes | slice = slice(None)) -> tuple[Tensor
         values = values.narrow(axis, 0, int(compact[-1]))
     else:
         spans = zip(starts.tolist(), lengths.tolist(), strict=True)
-        values = torch.cat([values.narrow(axis, *span) for span in spans], axis)
+        values = cat([values.narrow(axis, *span) for span in spans], axis)
     return values, torch.from_numpy(compact).to(offsets.dtype)
 
 
-def make_jagged(values: Tensor, offsets: Tensor, axis: int, lengths: Sizes) -> Tensor:
-    # Without these bounds PyTorch pads to the length of all the rows together.
+def make_jagged(values: Tensor, offsets: Tensor, axis: int, bounds: Sizes, is_private: bool) -> Tensor:
+    """`bounds` are the offsets on the host. A tensor that no user sees keeps them for `split_jagged`."""
+    # Without these limits PyTorch pads to the length of all the rows together.
+    lengths = np.diff(bounds)
     shortest, longest = (int(lengths.min()), int(lengths.max())) if len(lengths) else (0, 0)
-    return torch.nested.nested_tensor_from_jagged(
+    tensor = torch.nested.nested_tensor_from_jagged(
         values, offsets, jagged_dim=axis, min_seqlen=shortest, max_seqlen=longest
     )
+    if is_private:
+        vars(tensor)[_HOST_OFFSETS] = bounds
+    return tensor

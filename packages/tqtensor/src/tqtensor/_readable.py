@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
+from ._bits import as_integers
 from ._private import is_wrapper, wrapped_tensors
 
 PLAIN = (Tensor, torch.nn.Parameter)
@@ -58,7 +59,8 @@ def require_readable(tensor: Tensor, path: Callable[[int], str], at: int = 0) ->
 def unwrapped(wrapper: Tensor, path: Callable[[int], str], at: int) -> Tensor:
     """A plain tensor with the values that a wrapper subclass stands for."""
     require_readable(wrapper, path, at)
-    plain = torch.zeros(wrapper.shape, dtype=wrapper.dtype, device=wrapper.device)
+    plain = torch.empty(wrapper.shape, dtype=wrapper.dtype, device=wrapper.device)
+    as_integers(plain).zero_()
     try:
         plain.copy_(wrapper)
     except Exception as error:  # The subclass's own code runs here.

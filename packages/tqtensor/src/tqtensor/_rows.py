@@ -8,8 +8,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ._bits import as_integers
+from ._devices import upload
 from ._format import MAX_DEPTH
-from ._ragged import Column, Sizes, as_integers, is_jagged, jagged_axis, make_jagged, split_jagged
+from ._ragged import Column, Sizes, is_jagged, jagged_axis, make_jagged, split_jagged
 from ._readable import require_readable
 from ._records import Record, as_record, named_in_state, pick
 
@@ -142,9 +144,12 @@ def _take(column: Any, rows: Sizes) -> Any:
         return type(column)(map(column.__getitem__, rows.tolist()))
     if is_jagged(column):
         values, offsets = split_jagged(column, rows)
-        return make_jagged(values, offsets.to(values.device), jagged_axis(column), offsets.diff().numpy())
+        bounds = offsets.numpy()
+        return make_jagged(
+            values, upload(bounds, values.device), jagged_axis(column), bounds, is_private=True
+        )
     if len(rows) and (np.diff(rows) == 1).all():
         return column[rows[0] : rows[-1] + 1]  # a view, so that packing makes the only copy
     if isinstance(column, np.ndarray):
         return column[rows]
-    return as_integers(column).index_select(0, torch.from_numpy(rows).to(column.device)).view(column.dtype)
+    return as_integers(column).index_select(0, upload(rows, column.device)).view(column.dtype)

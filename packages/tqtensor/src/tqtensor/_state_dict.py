@@ -11,7 +11,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from ._overlap import Placement, bits, first_conflict, overlapping
+from ._bits import bits
+from ._overlap import Placement, first_conflict, overlapping
 from ._packed import pack
 from ._private import copy_each
 from ._readable import PLAIN, has_no_address

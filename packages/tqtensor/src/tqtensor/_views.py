@@ -14,6 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ._host_copy import HostCopy
 from ._private import CAN_SWAP_MEMORY, swap_memory
 from ._sharing import attach, mapping_of
 
@@ -40,8 +41,8 @@ def tensor_at(memory: memoryview, start: int, dtype: torch.dtype, shape: Sequenc
 class Cutter:
     """Cuts tensors and arrays from a buffer. `is_private` ones never reach a user, so any view will do."""
 
-    def __init__(self, buffer: Tensor, is_private: bool = False) -> None:
-        self._buffer, self._is_private = buffer, is_private
+    def __init__(self, buffer: Tensor, is_private: bool = False, kept: HostCopy | None = None) -> None:
+        self.buffer, self.is_private, self._kept = buffer, is_private, kept or {}
         self._address = buffer.data_ptr()
         self._host = buffer.numpy() if buffer.is_cpu else None  # which also forbids resizing the buffer
         notes = vars(buffer.untyped_storage())
@@ -56,18 +57,28 @@ class Cutter:
             if self._mapping is not None and view.numel():
                 attach(view.untyped_storage(), self._mapping)
             return self._watched.add(view)
-        raw = self._buffer[start : start + math.prod(shape) * dtype.itemsize]
-        if self._is_private and is_aligned and not raw.storage_offset() % dtype.itemsize:
+        raw = self.buffer[start : start + math.prod(shape) * dtype.itemsize]
+        if self.is_private and is_aligned and not raw.storage_offset() % dtype.itemsize:
             return raw.view(dtype).view(shape)
-        pins = self._memory is None and self._buffer.is_pinned()
+        pins = self._memory is None and self.buffer.is_pinned()
         copy = torch.empty(shape, dtype=dtype, device=raw.device, pin_memory=pins)
         copy.view(-1).view(torch.uint8).copy_(raw)
         return copy
 
     def array(self, span: slice) -> np.ndarray[Any, Any]:
         if self._host is None:
-            return self._buffer[span].cpu().numpy()
-        return self._host[span] if self._is_private or self._memory is not None else self._host[span].copy()
+            return host_bytes(self.buffer, span, self._kept)
+        return self._host[span] if self.is_private or self._memory is not None else self._host[span].copy()
+
+
+def host_bytes(buffer: Tensor, span: slice, kept: HostCopy) -> np.ndarray[Any, Any]:
+    """Part of a buffer, which is read back from its device only if the host has kept no copy."""
+    if span.start == span.stop:
+        return np.empty(0, np.uint8)
+    for at in span.start, 0:  # Parts of the header are read one by one.
+        if at in kept and span.stop <= at + len(kept[at]):
+            return kept[at][span.start - at : span.stop - at]
+    return buffer[span].cpu().numpy()
 
 
 def _can_lend(buffer: Tensor) -> bool:

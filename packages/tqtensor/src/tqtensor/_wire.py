@@ -85,7 +85,7 @@ class Wire:
         size, is_cpu, failed = envelope.tolist()
         buffer = allocate_bytes(size, self.route(is_cpu))
         receive(buffer)
-        return Message(Packed(buffer.to(CPU if is_cpu else current_accelerator())), bool(failed))
+        return Message(Packed(buffer).to(CPU if is_cpu else current_accelerator()), bool(failed))
 
     def route(self, is_cpu: bool) -> torch.device:
         """Return the device that a buffer travels on: gloo sends only host memory, and NCCL none."""

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ._devices import CPU
+from ._devices import CPU, upload
 from ._format import (
     ALIGNMENT,
     DTYPE_CODES,
@@ -25,6 +25,7 @@ from ._format import (
     DType,
     Node,
 )
+from ._host_copy import HostCopy, tensor_entries
 from ._overlap import extent
 from ._private import is_wrapper
 from ._ragged import Sizes, join_rows
@@ -70,11 +71,9 @@ class _Source:
         if not isinstance(self.dtype, np.dtype):
             join_rows(self.parts, self.shapes, raw.view(self.dtype))
             return
-        host = raw if raw.is_cpu else torch.empty_like(raw, device="cpu")
         if self.dtype.names:
-            host.zero_()  # the gaps between fields would leak old memory
-        np.concatenate(self.parts, axis=None, out=host.numpy().view(self.dtype))
-        raw.copy_(host)
+            raw.zero_()  # the gaps between fields would leak old memory
+        np.concatenate(self.parts, axis=None, out=raw.numpy().view(self.dtype))
 
     def overlaps(self, out: Tensor) -> bool:
         if isinstance(self.dtype, np.dtype):
@@ -116,7 +115,7 @@ class Writer:
     def add_array(self, name: str, array: np.ndarray[Any, Any]) -> str:
         return self.add(name, [array], list(array.shape))
 
-    def write(self, structure: Node, out: Tensor | Allocate) -> Tensor:
+    def write(self, structure: Node, out: Tensor | Allocate) -> tuple[Tensor, HostCopy]:
         header: dict[str, Any] = {METADATA: {VERSION_KEY: self.version, STRUCTURE_KEY: _dumps(structure)}}
         size = 0
         # safetensors allows no gaps, so entries are aligned by writing those with the roundest sizes first.
@@ -128,18 +127,25 @@ class Writer:
         size += len(prefix)
         buffer = out(size, self._device) if callable(out) else self._claim(out, size)
         base = buffer.data_ptr() if buffer.is_cpu else 0
+        kept: HostCopy = {}
         if base:
             ctypes.memmove(base, prefix, len(prefix))
         else:
-            buffer[: len(prefix)].copy_(torch.frombuffer(bytearray(prefix), dtype=torch.uint8))
+            kept[0] = np.frombuffer(bytearray(prefix), np.uint8)
+        direct = self._sources if base else tensor_entries(structure)
         for name, source in self._sources.items():
             if source.nbytes:
                 start = len(prefix) + header[name]["data_offsets"][0]
                 if base and (address := source.address()):
                     ctypes.memmove(base + start, address, source.nbytes)
-                else:
+                elif name in direct:
                     source.copy_to(buffer[start : start + source.nbytes])
-        return buffer
+                else:
+                    kept[start] = np.empty(source.nbytes, np.uint8)
+                    source.copy_to(torch.from_numpy(kept[start]))
+        for start, data in kept.items():
+            upload(data, buffer.device, out=buffer[start : start + len(data)])
+        return buffer, kept
 
     def _claim(self, out: Tensor, size: int) -> Tensor:
         check_bytes(out, "out")
