@@ -52,6 +52,8 @@ class CudaRules(TorchDispatchMode):
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         if func is torch.ops.aten._scaled_mm.default:
             self.products += 1
+            for matrix in args[0], args[1].T, *(scale for scale in args[2:4] if scale.ndim):
+                assert matrix.stride() == (matrix.shape[1], 1)
             with torch._subclasses.FakeTensorMode():
                 func(
                     *(
@@ -63,7 +65,9 @@ class CudaRules(TorchDispatchMode):
 
 
 @recipes
-@pytest.mark.parametrize("shape", [(32, 48, 16), (7, 19, 5), (1, 1, 1)])
+@pytest.mark.parametrize(
+    "shape", [(32, 48, 16), (7, 19, 5), (1, 1, 1), (32, 64, 1), (32, 1, 16), (1, 16, 16)]
+)
 def test_linear_against_float64(shape, recipe):
     tokens, width, out = shape
     linear, x, grad = ops.Linear(width, out), sample(tokens, width, dtype=F32), torch.randn(tokens, out)
@@ -76,6 +80,36 @@ def test_linear_against_float64(shape, recipe):
     assert_close(found[3], grad.sum(0))
     for ours, exact in zip((y - linear.bias, *found[1:3]), (product, *grads), strict=True):
         assert_close(ours, exact.float(), **({"rtol": 2**-8, "atol": 1e-5} if rowwise else {}))
+
+
+class PickyCard(CudaRules):
+    """Takes row scales, as CUDA does, but not where 48 terms are summed."""
+
+    refusals = accepted = 0
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        if func is not torch.ops.aten._scaled_mm.default or not args[2].ndim:
+            return super().__torch_dispatch__(func, types, args, kwargs)
+        a, b, scale_a, scale_b = args[:4]
+        assert (scale_a.stride(), scale_b.stride()) == ((1, 1), (b.shape[1], 1))
+        if a.shape[1] == 48:
+            self.refusals += 1
+            raise RuntimeError("CUDA error: CUBLAS_STATUS_NOT_SUPPORTED")
+        self.accepted += 1
+        return ((a.double() * scale_a) @ (b.double() * scale_b)).bfloat16()
+
+
+@pytest.mark.parametrize("tokens", [1, 32])
+def test_refused_row_scales_are_applied_afterwards_and_not_tried_again(tokens, monkeypatch):
+    monkeypatch.setattr("opfuser._fp8.products.WITHOUT_ROW_SCALES", ())
+    monkeypatch.setattr("opfuser._fp8.products._refused", set())
+    linear, x, grad = ops.Linear(48, 16, bias=False), sample(tokens, 48, dtype=F32), torch.randn(tokens, 16)
+    exact = [tensor.float() for tensor in modelled(x.detach(), linear.weight.detach(), grad, True)]
+    with PickyCard() as card:
+        for _ in range(2):
+            y = under(ops.CurrentScaling(rowwise=True), linear)(x)
+            assert_close([y, *torch.autograd.grad(y, [x, linear.weight], grad)], exact, rtol=2**-8, atol=1e-5)
+    assert (card.refusals, card.accepted) == (1, 4)
 
 
 def test_delayed_scaling_follows_its_history():

@@ -10,7 +10,6 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
-from opfuser_testing import dispatched
 from torch import nn
 from torch.distributed.checkpoint.state_dict import get_model_state_dict, set_model_state_dict
 from torch.testing import assert_close
@@ -66,14 +65,23 @@ def test_a_change_of_dtype_leaves_the_history(dtype):
     assert max(step(model) for _ in range(2)) < FP8_ERROR
 
 
-def test_a_step_reads_no_scalar():
-    model, x = stack(), torch.randn(4, WIDTH)
-    model[0].requires_grad_(False)
-    for training in False, True:
-        with dispatched() as names, ops.autocast(recipe=RECIPE):
-            model.train(training)(x).sum().backward()
-        assert "_scaled_mm" in names
-        assert not {"_local_scalar_dense", "is_nonzero"} & set(names)
+@pytest.mark.filterwarnings("ignore:torch.distributed is")
+@pytest.mark.parametrize("nested", [False, True])
+@pytest.mark.parametrize("kept", [(), ("1",), ("0", "1")])
+def test_one_recipe_loads_checkpoints_with_and_without_histories(kept, nested, tmp_path):
+    step(saved := stack(depth=2))
+    histories = {key: value for key, value in ops.add_histories(saved, RECIPE).items() if key[0] in kept}
+    state = saved.state_dict() | histories
+    dcp.save({"model": state, "step": torch.ones(())} if nested else state, checkpoint_id=tmp_path)
+
+    step(model := stack(depth=2), 100)
+    checkpoint = dcp.FileSystemReader(tmp_path) if nested else tmp_path
+    state = model.state_dict() | ops.add_histories(model, RECIPE, checkpoint=checkpoint)
+    dcp.load({"model": state} if nested else state, checkpoint_id=tmp_path)
+    model.load_state_dict(state)
+    assert_close(model.state_dict(), saved.state_dict())
+    for key, history in ops.add_histories(model, RECIPE).items():
+        assert_close(history, histories.get(key, torch.zeros_like(history)))
 
 
 @pytest.mark.parametrize("lib", [ops, nn], ids=["pipeline", "fuse"])

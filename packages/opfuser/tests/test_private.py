@@ -55,6 +55,11 @@ def test_in_dispatch_mode():
     assert not _private.in_dispatch_mode()
 
 
+def test_with_real_tensors():
+    with torch._subclasses.FakeTensorMode(), _private.with_real_tensors():
+        assert torch.ones(2).tolist() == [1, 1]
+
+
 def test_what_a_backward_pass_can_tell():
     x, seen = torch.ones(2, requires_grad=True), []
     y = x * 2
@@ -88,6 +93,29 @@ def test_running_node(reentrant):
     checkpoint(square, x, use_reentrant=reentrant).backward()
     number = first if reentrant else products[0]
     assert (seen[0], seen[1].number, seen[1].is_reentrant, ended) == (None, number, reentrant, [True])
+
+
+def test_a_reentrant_checkpoints_function_can_be_replaced():
+    x, first = torch.ones((), requires_grad=True), _private.next_sequence_nr()
+    y = checkpoint(torch.neg, x, use_reentrant=True)
+    assert (_private.sequence_nr(y.grad_fn), _private.checkpointed_function(y.grad_fn)) == (first, torch.neg)
+    assert _private.checkpointed_function((-x).grad_fn) is None
+    _private.set_checkpointed_function(y.grad_fn, lambda x: 3 * x)
+    y.backward()
+    assert x.grad == 3
+
+
+def test_child_named():
+    model = nn.Sequential(layer := nn.ReLU())
+    assert [_private.child_named(model, name) for name in ("0", "training")] == [layer, None]
+
+
+def test_converting():
+    class Doubling(_private.Converting, nn.PReLU):
+        def converted(self, tensor):
+            return 2 * tensor
+
+    assert nn.Sequential(Doubling(init=1)).double()[0].weight == 2
 
 
 def test_in_function_forward():

@@ -1,7 +1,7 @@
 """Every private PyTorch name that opfuser uses, each with its reason."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.autograd import forward_ad
 from torch.nn.modules import module as module_globals
+from torch.utils._python_dispatch import _disable_current_modes
 
 Binding = tuple[dict[str, Any], str, Any]
 
@@ -33,6 +34,21 @@ def has_hooks(module: nn.Module, ignored: int = 0) -> bool:
 def members(container: nn.Module) -> list[nn.Module]:
     """The children in order. `children()` drops one that is listed twice."""
     return [child for child in container._modules.values() if child is not None]
+
+
+def child_named(parent: nn.Module, name: str) -> nn.Module | None:
+    """`getattr` would run the properties of a module that is still being built."""
+    return parent._modules.get(name)
+
+
+class Converting(nn.Module):
+    """Sees each tensor that `to`, `cuda` or `to_empty` gives it. Those have no public hook."""
+
+    def converted(self, tensor: Tensor) -> Tensor:
+        raise NotImplementedError
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
+        return super()._apply(lambda tensor: self.converted(fn(tensor)), recurse)
 
 
 def state_dict_key(module_name: str, name: str) -> str:
@@ -64,6 +80,11 @@ keeps_graph = torch._C._autograd._get_current_graph_task_keep_graph
 # A contiguous tensor in another shape that is not marked as a view: autograd forbids writing to a view that
 # a node returns.
 reshaped = torch.ops.aten._unsafe_view.default
+
+
+def with_real_tensors() -> AbstractContextManager[Any]:
+    """For bookkeeping on the host, whose values FakeTensorMode would lose. Nothing public leaves a mode."""
+    return _disable_current_modes() if in_dispatch_mode() else nullcontext()
 
 
 def has_saved_tensor_hooks() -> bool:
@@ -107,9 +128,6 @@ def onednn_product(left: Tensor, right: Tensor) -> Tensor:
 
 def scaled_product(a: Tensor, b: Tensor, scale_a: Tensor, scale_b: Tensor, dtype: torch.dtype) -> Tensor:
     """`(a * scale_a) @ (b * scale_b)` of FP8 matrices. The public `F.scaled_mm` is not on every device."""
-    if a.is_cpu and scale_a.ndim:  # which has only one scale a tensor
-        one = scale_a.new_ones(())
-        return (scaled_product(a, b, one, one, torch.float32) * scale_a * scale_b).to(dtype)
     with torch.autocast("cpu", enabled=False):  # The CPU's kernel calls matmul.
         return torch._scaled_mm(a, b, scale_a, scale_b, out_dtype=dtype)
 
@@ -130,6 +148,20 @@ def running_node() -> RunningNode | None:
         # It is only fetching its input, from a checkpoint of the other kind around it.
         return RunningNode(task, node._sequence_nr() + 1, False)
     return RunningNode(task, node._sequence_nr(), is_reentrant)
+
+
+def sequence_nr(node: Any) -> int:
+    """Autograd numbers a thread's nodes as it makes them, which alone tells the nodes of one call."""
+    return node._sequence_nr()
+
+
+def checkpointed_function(node: Any) -> Callable[..., Any] | None:
+    """What a reentrant checkpoint's node will run again. PyTorch has no hook around that."""
+    return getattr(node, "run_function", None)
+
+
+def set_checkpointed_function(node: Any, function: Callable[..., Any]) -> None:
+    node.run_function = function
 
 
 def after_backward(callback: Callable[[], Any]) -> None:

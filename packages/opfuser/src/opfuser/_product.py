@@ -86,6 +86,9 @@ def multiply(left: Tensor, right: Tensor, addend: Tensor | None = None, scale: f
 
 def add_product(owned: Tensor, left: Tensor, right: Tensor) -> Tensor:
     """`owned + left @ right`, in the memory of `owned` where that is safe."""
+    is_mixed = owned.dtype == torch.float32 and left.itemsize == 2 and left.dtype == right.dtype
+    if is_mixed and accumulates_in_float32(owned.device) and is_direct(owned, left, right):
+        return torch.addmm(owned, left, right, out_dtype=torch.float32, out=owned)
     if left.dtype != owned.dtype or not is_direct(owned):
         return add_into(owned, multiply(left, right))
     if route(left, right) is not Route.ONEDNN:
@@ -93,6 +96,14 @@ def add_product(owned: Tensor, left: Tensor, right: Tensor) -> Tensor:
     for rows, block in zip(owned.split(BLOCK_TOKENS), left.split(BLOCK_TOKENS), strict=True):
         rows.add_(onednn_product(block, _without_gaps(right)))
     return owned
+
+
+@cache
+def accumulates_in_float32(device: torch.device) -> bool:
+    """Whether `addmm` takes 16-bit matrices with `out_dtype=torch.float32` there."""
+    return (
+        device.type == "cuda" and not torch.version.hip and torch.cuda.get_device_capability(device)[0] >= 8
+    )
 
 
 def route(left: Tensor, right: Tensor) -> Route:

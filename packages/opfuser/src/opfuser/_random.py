@@ -4,10 +4,13 @@ from typing import Any
 
 import torch
 
+from ._private import with_real_tensors
+
 
 def new_seed(group: Any = None) -> int:
     """It follows `torch.manual_seed`, differs among the ranks of `group`, and waits for no device."""
-    (seed,) = torch.randint(1 << 48, (1,), device="cpu").tolist()
+    with with_real_tensors():
+        (seed,) = torch.randint(1 << 48, (1,), device="cpu").tolist()
     return seed if group is None else seed + group.rank
 
 

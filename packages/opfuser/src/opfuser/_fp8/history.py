@@ -13,6 +13,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from .._private import state_dict_key
+
 NAME = "amax_history"
 
 # The ranks reduce a table of one size whatever they ran. Layers that are 8192 apart share their cells.
@@ -71,9 +73,26 @@ def _before_loading(
         rows = [np.frombuffer(b64decode(row), "<f4") for row in metadata[NAME]]
         stored = torch.from_numpy(np.array(rows, np.float32))
     if stored is not None and not stored.is_meta:
-        history_of(module, len(stored), stored.shape[1], stored.device).copy_(stored)
+        old = getattr(module, NAME, stored)  # It stays where it is, since a CUDA graph may write there.
+        history_of(module, len(stored), stored.shape[1], (stored if old.is_meta else old).device).copy_(
+            stored
+        )
     elif any(key.startswith(prefix) for key in state_dict):
         forget_history(module)
+
+
+def stored_keys(checkpoint: Any, model: nn.Module) -> set[str]:
+    """Those that a distributed checkpoint has for `model`, whose state dict it may hold inside another."""
+    from torch.distributed.checkpoint import FileSystemReader, StorageReader  # slow to import
+
+    reader = checkpoint if isinstance(checkpoint, StorageReader) else FileSystemReader(checkpoint)
+    stored = reader.read_metadata().state_dict_metadata
+    names = [state_dict_key("", name) for name, _ in model.named_parameters()]
+    prefixes = {key.removesuffix(name) for name in names[:1] for key in stored if key.endswith(name)}
+    fitting = [prefix for prefix in prefixes if all(prefix + name in stored for name in names)]
+    # Of several such models, as with an average of the weights, any may be the one that is loaded.
+    found = [{key.removeprefix(prefix) for key in stored if key.startswith(prefix)} for prefix in fitting]
+    return set.intersection(*found) if found else set(stored)
 
 
 class Row(NamedTuple):

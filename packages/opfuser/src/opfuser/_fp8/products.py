@@ -17,6 +17,9 @@ from ..op import OperationContext
 from .quantizer import QuantizedTensor, Quantizer, plain
 
 MULTIPLE = 16
+WITHOUT_ROW_SCALES = ("cpu",)
+
+_refused: set[tuple[object, ...]] = set()
 
 
 def forward(
@@ -99,13 +102,33 @@ def _multiply(left: QuantizedTensor, right: QuantizedTensor, factor: float, dtyp
         _padded(right.data, -columns % MULTIPLE, -inner % MULTIPLE),
     )
     scale_a, scale_b = left.scale if factor == 1 else left.scale * factor, right.scale
-    result = dtype if dtype.itemsize == 2 else torch.float32
     if scale_a.ndim or scale_b.ndim:
-        scale_a, result = scale_a.expand(rows, 1).contiguous(), torch.bfloat16
         scale_b = F.pad(scale_b.flatten().expand(columns), (0, len(b) - columns))[None]
-    return scaled_product(a, b.T, scale_a, scale_b, result)[:, :columns].to(dtype).contiguous().detach()
+        y = _row_scaled(a, b.T, _row_major(scale_a.expand(rows, 1)), scale_b)
+    else:
+        y = scaled_product(a, b.T, scale_a, scale_b, dtype if dtype.itemsize == 2 else torch.float32)
+    return y[:, :columns].to(dtype).contiguous().detach()
+
+
+def _row_scaled(a: Tensor, b: Tensor, scale_a: Tensor, scale_b: Tensor) -> Tensor:
+    """cuBLAS refuses row scales for some shapes on some cards, and only trying tells which."""
+    problem = a.device, a.dtype, b.dtype, len(a), *b.shape
+    if a.device.type not in WITHOUT_ROW_SCALES and problem not in _refused:
+        try:
+            return scaled_product(a, b, scale_a, scale_b, torch.bfloat16)
+        except torch.OutOfMemoryError:
+            raise
+        except RuntimeError:  # Back ends word it differently. Any other fault comes again below.
+            _refused.add(problem)
+    one = scale_a.new_ones(())
+    return (scaled_product(a, b, one, one, torch.float32) * scale_a).mul_(scale_b).to(torch.bfloat16)
 
 
 def _padded(data: Tensor, rows: int, columns: int) -> Tensor:
     raw = data.view(torch.uint8)
-    return (F.pad(raw, (0, columns, 0, rows)) if rows or columns else raw).contiguous().view(data.dtype)
+    return _row_major(F.pad(raw, (0, columns, 0, rows)) if rows or columns else raw).view(data.dtype)
+
+
+def _row_major(matrix: Tensor) -> Tensor:
+    """`contiguous` leaves any stride on a dimension of one, which cuBLAS reads all the same."""
+    return matrix.contiguous().as_strided(matrix.shape, (matrix.shape[1], 1))

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from .._private import after_backward, in_function_forward, running_node, state_dict_key
 from .calls import CallLog
-from .history import NAME, Ledger, Row, history_of, rows_of
+from .history import NAME, Ledger, Row, history_of, rows_of, stored_keys
 from .quantizer import QuantizedTensor, Quantizer, scale_for
 from .recipes import CurrentScaling, DelayedScaling, Recipe, format_for
 
@@ -140,10 +140,16 @@ def _largest_magnitude(x: Tensor) -> Tensor:
     return torch.maximum(highest, -lowest).float()
 
 
-def add_histories(model: nn.Module, recipe: DelayedScaling) -> dict[str, Tensor]:
+def add_histories(model: nn.Module, recipe: DelayedScaling, *, checkpoint: Any = None) -> dict[str, Tensor]:
     """Make the histories that a first step under `recipe` would, and return all of them by state-dict key.
 
     Add them to a state dict for a format that stores only its entries, as a distributed checkpoint does.
+
+    Args:
+        model: Any module.
+        recipe: It gives the histories' length.
+        checkpoint: The folder or `StorageReader` of a distributed checkpoint that is about to be loaded. Only
+            the histories that it has are returned, since the load fails on a key that it lacks.
     """
     for module in model.modules():
         ops = [op for part in module.parts() for op in part] if hasattr(module, "parts") else []  # type: ignore[operator]
@@ -152,7 +158,9 @@ def add_histories(model: nn.Module, recipe: DelayedScaling) -> dict[str, Tensor]
                 device = next(op.owner.parameters(), next(model.parameters())).device
                 history_of(op.owner, rows, recipe.amax_history_len, device)
     layers = model.named_modules(remove_duplicate=False)
-    return {state_dict_key(name, NAME): getattr(m, NAME) for name, m in layers if NAME in vars(m)}
+    histories = {state_dict_key(name, NAME): getattr(m, NAME) for name, m in layers if NAME in vars(m)}
+    stored = histories if checkpoint is None else stored_keys(checkpoint, model)
+    return {key: history for key, history in histories.items() if key in stored}
 
 
 def expect_gradients(quantizers: Quantizers) -> None:

@@ -62,7 +62,7 @@ class LinearCrossEntropy(Fusion):
         operands, early = ctx.saved_tensors[:4], ctx.saved_tensors[4:]
         if ctx.is_early and not torch.is_grad_enabled():
             last_use = is_direct(grad_output) and not keeps_graph()
-            grads = [g if g is None else g.mul_(grad_output) if last_use else g * grad_output for g in early]
+            grads = [g if g is None else _scaled(g, grad_output, last_use) for g in early]
         elif not is_direct(grad_output):
             grads = differentiate(_formula, (*operands, ctx.options), grad_output, [*ctx.needs, False, False])
         elif ctx.backend == "torch":
@@ -73,6 +73,13 @@ class LinearCrossEntropy(Fusion):
             )
         grad_parameters = [(grad,) for grad in grads[1 : len(self.ops)]]
         return grads[0], [*grad_parameters, ()], [*[()] * len(grad_parameters), (None,)]
+
+
+def _scaled(grad: Tensor, scale: Tensor, in_place: bool) -> Tensor:
+    """CUDA would round a 0-d `scale` to the dtype of `grad` first. One with a dimension keeps its own."""
+    if in_place:  # The CPU rounds neither, and would make a wide copy for the second.
+        return grad.mul_(scale if grad.is_cpu else scale.reshape(1))
+    return (grad * scale.reshape(1)).to(grad.dtype)
 
 
 def _cast(operands: Sequence[Any]) -> tuple[Tensor, Tensor, Tensor | None, Tensor]:

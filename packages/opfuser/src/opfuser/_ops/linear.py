@@ -13,9 +13,9 @@ from .._fp8.quantizer import Quantizer, plain
 from .._memory import add_into
 from .._modes import _is_graph_capturing
 from .._parallel.group import Group
-from .._parallel.parameters import distributed, gate_paired, local, shard_of
-from .._parallel.split import WHOLE, unpaired_widths
-from .._private import running_node
+from .._parallel.parameters import distributed, gate_paired, local, shard_of, with_mesh_of_its_device
+from .._parallel.split import WHOLE, unknown_pairing, unpaired_widths
+from .._private import Converting, running_node
 from .._product import affine, as_matrix, multiply, product_dtype
 from ..op import BasicOperation, FusibleOperation, Gradients, OperationContext, Parts
 from .borrowed import Borrowed, lent, lent_if_present
@@ -135,7 +135,10 @@ class BasicLinear(BasicOperation, Weighted):
         if self.parallel is None or (self.gated is not None and self.parallel.mode == "column"):
             unpaired_widths.discard(width)
         elif self.parallel.mode == "row":
+            was_halved = 2 * self.in_features // self.parallel.group.size in unpaired_widths
             unpaired_widths.clear()
+            if was_halved:  # as by a gated activation of the user's own
+                raise unknown_pairing("the code before a row Linear of half the width")
         elif self.parallel.group.size > 1 and running_node() is None:  # Backward repeats calls out of order.
             unpaired_widths.add(width)
 
@@ -196,7 +199,7 @@ def _into_main_grad(weight: Any, grad: Tensor, group: Group | None) -> Tensor | 
     return grad.zero_()
 
 
-class Bias(BasicOperation):
+class Bias(BasicOperation, Converting):
     """Add a learned vector, at first zero, along the last dimension. The result has the input's dtype."""
 
     transparent = tokenwise = True
@@ -223,6 +226,9 @@ class Bias(BasicOperation):
     @property
     def communicates(self) -> bool:  # type: ignore[override]
         return self.group is not None
+
+    def converted(self, tensor: Tensor) -> Tensor:
+        return with_mesh_of_its_device(tensor, self.group)
 
     def reset_parameters(self) -> None:
         nn.init.zeros_(self.bias)

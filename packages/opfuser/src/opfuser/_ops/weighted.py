@@ -10,8 +10,9 @@ from torch.types import Device
 
 from .._fp8.history import enrol, forget_history
 from .._parallel.group import Group
-from .._parallel.parameters import distributed, local
+from .._parallel.parameters import distributed, local, with_mesh_of_its_device
 from .._parallel.split import Split
+from .._private import Converting
 from .._random import generator_for, new_seed
 from .checks import check_sizes
 
@@ -29,7 +30,7 @@ class LinearOptions(TypedDict, total=False):
     accumulate_into_main_grad: bool
 
 
-class Weighted(nn.Module):
+class Weighted(Converting):
     """A weight with torch.nn.Linear's shape and initial values."""
 
     split: Split | None = None  # if the weight is split among ranks, or the sequence
@@ -66,6 +67,9 @@ class Weighted(nn.Module):
             shape[dim] = group.share_of(("out_features", "in_features")[dim], shape[dim])
             self.weight = distributed(torch.empty(shape, device=device, dtype=dtype), group, dim)
         enrol(self)
+
+    def converted(self, tensor: Tensor) -> Tensor:
+        return with_mesh_of_its_device(tensor, self.parallel.group if self.parallel else None)
 
     def new_bias(self) -> nn.Parameter:
         values = local(self.weight.detach()).new_empty(len(local(self.weight.detach())))

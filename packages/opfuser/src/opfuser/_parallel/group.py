@@ -7,6 +7,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from .._private import with_real_tensors
+
 Pending = Callable[[], Tensor]  # waits for a collective, and returns its result
 
 
@@ -20,18 +22,25 @@ class Group:
         if self._mesh is not None and self._mesh.ndim != 1:
             raise ValueError(f"expected a one-dimensional mesh, such as mesh['tp'], not {self._mesh}")
         self.group: Any = (group or dist.group.WORLD) if self._mesh is None else self._mesh.get_group()
+        self._meshes = {} if self._mesh is None else {self._mesh.device_type: self._mesh}
         self.size, self.rank = dist.get_world_size(self.group), dist.get_rank(self.group)
 
     def __deepcopy__(self, memo: Any) -> "Group":
         return self
 
-    def mesh(self, device: torch.device) -> Any:
-        if self._mesh is None:
-            kind = device.type
-            if kind == "meta":
-                kind = "cpu" if "cpu" in dist.get_backend_config(self.group) else "cuda"
-            self._mesh = dist.device_mesh.DeviceMesh.from_group(self.group, kind)
-        return self._mesh
+    def first_mesh(self, device: torch.device) -> Any:
+        """For a new parameter: the caller's, if there is one."""
+        if self._mesh is not None:
+            return self._mesh
+        if device.type == "meta":
+            return self.mesh("cpu" if "cpu" in dist.get_backend_config(self.group) else "cuda")
+        return self.mesh(device.type)
+
+    def mesh(self, device_type: str) -> Any:
+        if device_type not in self._meshes:
+            with with_real_tensors():
+                self._meshes[device_type] = dist.device_mesh.DeviceMesh.from_group(self.group, device_type)
+        return self._meshes[device_type]
 
     def share_of(self, name: str, size: int) -> int:
         if size % self.size:

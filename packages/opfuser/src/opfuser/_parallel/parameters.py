@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .group import Group
+from .group import Group, Pending
 
 
 def distributed(local: Tensor, group: Group, dim: int | None) -> nn.Parameter:
@@ -14,7 +14,19 @@ def distributed(local: Tensor, group: Group, dim: int | None) -> nn.Parameter:
     from torch.distributed.tensor import DTensor, Replicate, Shard  # slow to import
 
     placement = Replicate() if dim is None else Shard(dim)
-    return nn.Parameter(DTensor.from_local(local, group.mesh(local.device), [placement], run_check=False))
+    return nn.Parameter(
+        DTensor.from_local(local, group.first_mesh(local.device), [placement], run_check=False)
+    )
+
+
+def with_mesh_of_its_device(tensor: Any, group: Group | None) -> Tensor:
+    """A DTensor keeps its mesh when it is moved, and would send its gradient back to the mesh's device."""
+    if group is None or not is_distributed(tensor) or tensor.device_mesh.ndim > 1:  # FSDP's are its own.
+        return tensor
+    shard = tensor.to_local()
+    if shard.device.type in ("meta", tensor.device_mesh.device_type):
+        return tensor
+    return type(tensor).from_local(shard, group.mesh(shard.device.type), tensor.placements, run_check=False)
 
 
 def is_distributed(parameter: Tensor) -> bool:
@@ -87,5 +99,10 @@ class _Summed(torch.autograd.Function):
     @staticmethod
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
-        copies = [g.clone() if g.is_sparse else g.clone(memory_format=torch.contiguous_format) for g in grads]
-        return None, *[wait() for wait in list(map(ctx.summed_over.all_reduce, copies))]
+        return None, *[wait() for wait in [summed_copy(grad, ctx.summed_over) for grad in grads]]
+
+
+def summed_copy(grad: Tensor, group: Group) -> Pending:
+    return group.all_reduce(
+        grad.clone() if grad.is_sparse else grad.clone(memory_format=torch.contiguous_format)
+    )
