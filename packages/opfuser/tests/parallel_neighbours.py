@@ -2,11 +2,12 @@
 
 import copy
 import functools
+import itertools
 
 import pytest
 import torch
 import torch.distributed as dist
-from opfuser_testing import F64, Lambda, PlainScale, copy_into, randomize, sample, whole
+from opfuser_testing import F64, Lambda, PlainScale, copy_into, randomize, sample, swiglu, whole
 from torch import nn
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
@@ -221,11 +222,147 @@ def check_whole_linears_on_split_sequences():
     assert_close(head.weight.main_grad, x.sum(0).expand(3, WIDTH))
 
 
-def check_a_plain_norm_of_each_head():
-    def make(parallel):
-        column, _, row = pair(parallel)
-        return ops.Sequential(column, nn.Unflatten(-1, (-1, 2)), nn.RMSNorm(2), nn.Flatten(-2), row)
+class HeadScale(nn.Module):
+    """A norm of each head that no list of classes has."""
 
+    def __init__(self):
+        super().__init__()
+        self.weight = nn.Parameter(torch.ones(2))
+
+    def forward(self, x):
+        return x * x.square().mean(-1, keepdim=True).add(1).rsqrt() * (1 + self.weight)
+
+
+class Attention(nn.Module):
+    """Parameters before, between and after its parallel Linears, registered in no telling order."""
+
+    def __init__(self, parallel, reentrant=None, checkpointed="whole"):
+        super().__init__()
+        self.q, self.out = linear(WIDTH, INNER, "column", parallel), linear(INNER, WIDTH, "row", parallel)
+        self.norms = nn.Sequential(HeadScale(), ops.RMSNorm(2), nn.LayerNorm(2))
+        self.before, self.down = nn.LayerNorm(WIDTH), nn.Linear(WIDTH, 2)
+        self.up, self.last = linear(2, INNER, "column", parallel), linear(INNER, WIDTH, "row", parallel)
+        self.tail = ops.Sequential(ops.Reshape((-1, 2)), ops.RMSNorm(2), recompute="tiled")
+        self.temperature, self.gain = nn.Parameter(torch.ones(())), nn.Parameter(torch.ones(()))
+        self.reentrant, self.checkpointed = reentrant, checkpointed
+
+    def run(self, name, x):
+        if self.reentrant is None or name != self.checkpointed:
+            return getattr(self, name)(x)
+        return checkpoint(getattr(self, name), x, use_reentrant=self.reentrant)
+
+    def columns(self, x):
+        return self.q(x) + self.up(self.down(x))
+
+    def core(self, heads):
+        return self.tail(heads * self.temperature).view_as(heads).flatten(-2)
+
+    def rows(self, x):
+        return self.out(x) + self.last(x.tanh())
+
+    def whole(self, x):
+        heads = self.norms(self.run("columns", self.before(x)).unflatten(-1, (-1, 2)))
+        return x + self.gain * self.run("rows", self.run("core", heads)), heads
+
+    def forward(self, x):
+        return self.run("whole", x)
+
+
+def check_parameters_between_a_column_and_a_row():
+    def members(parallel):
+        column, _, row = pair(parallel)
+        heads = nn.Unflatten(-1, (-1, 2)), nn.RMSNorm(2), HeadScale(), ops.Linear(2, 2), nn.Flatten(-2)
+        return ops.Sequential(column, nn.PReLU(), *heads, row)
+
+    def wrapped(parallel):
+        column, _, row = pair(parallel)
+        first, last = nn.Sequential(nn.LayerNorm(WIDTH), column, nn.PReLU()), (nn.PReLU(), row, PlainScale())
+        return ops.Sequential(Lambda(first), Lambda(nn.Sequential(*last)))
+
+    def attention(*options):
+        return lambda p: ops.Sequential(Attention(p, *options), Lambda(lambda outputs: outputs[0]))
+
+    for parallel in {}, {"sequence_parallel": True}:
+        checkpointed = itertools.starmap(attention, itertools.product((False, True), ("whole", "core")))
+        for make in members, wrapped, attention(), attention(False, "rows"), *checkpointed:
+            assert_matches_one_process(make, parallel)
+    assert_matches_one_process(attention(), {}, prepare=copy.deepcopy)
+    for part in "columns", "rows":
+        with pytest.raises(RuntimeError, match="use_reentrant=False"):
+            attention(True, part)({})(torch.ones(2, WIDTH)).sum().backward()
+        assert_matches_one_process(attention(True, part), {"sequence_parallel": True})
+
+    column, _, row = pair({})
+    with pytest.raises(ValueError, match="shards must be DTensors"):
+        ops.Sequential(column, nn.PReLU(INNER // dist.get_world_size()), row)
+
+
+def check_a_row_of_the_users_own_is_left_alone():
+    x, own = sample(2, WIDTH), nn.Linear(INNER // dist.get_world_size(), 3, dtype=F64)
+    column = linear(WIDTH, INNER, "column", {}, dtype=F64)
+    ops.Sequential(column, own, ops.AllReduce())(x).sum().backward()
+    assert_close(own.weight.grad, column(x).sum(0).expand(3, -1))
+
+
+def check_parameters_inside_a_reentrant_checkpoint():
+    class Direct(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.scale, self.layer = nn.Parameter(torch.ones(WIDTH)), nn.Linear(WIDTH, WIDTH)
+
+        def inner(self, x):
+            return self.layer(x * self.scale).tanh() @ self.layer.weight
+
+        def outer(self, x):
+            return checkpoint(self.inner, x + self.scale, use_reentrant=True)
+
+        def forward(self, x):
+            return {"y": checkpoint(self.outer, x - self.scale, use_reentrant=True)}
+
+    def make(parallel):
+        return nn.Sequential(
+            (ops.sequence_parallel if parallel else copy.copy)(Direct()), Lambda(lambda d: d["y"])
+        )
+
+    assert_matches_one_process(make, {"sequence_parallel": True})
+
+
+def check_a_wrapper_that_takes_a_modules_place():
+    class Adapted(nn.Module):
+        def __init__(self, base):
+            super().__init__()
+            self.base, self.adapter = base, nn.Linear(WIDTH, WIDTH)
+
+        def forward(self, x):
+            return self.base(x) + self.adapter(x)
+
+    def make(parallel):
+        model = nn.Sequential(nn.Linear(WIDTH, WIDTH), ops.Linear(WIDTH, WIDTH))
+        for index in range(2):
+            model[index] = Adapted(Adapted(ops.sequence_parallel(model[index]) if parallel else model[index]))
+        return model
+
+    assert_matches_one_process(make, {"sequence_parallel": True})
+
+
+def check_members_after_the_tokens_are_gathered():
+    def make(parallel):
+        gather = ops.AllGather() if parallel else ops.Identity()
+        return ops.Sequential(*pair(parallel), gather, nn.LayerNorm(WIDTH), ops.Linear(WIDTH, 3))
+
+    def own_tokens(model):
+        return nn.Sequential(model, Lambda(lambda y: y.chunk(dist.get_world_size())[dist.get_rank()]))
+
+    assert_matches_one_process(make, {"sequence_parallel": True}, prepare=own_tokens)
+
+
+def check_a_gated_activation_of_the_users_own():
+    def make(parallel, gated=True):
+        column = linear(WIDTH, 2 * INNER, "column", parallel, gated=gated)
+        return ops.Sequential(column, Lambda(swiglu), linear(INNER, WIDTH, "row", parallel))
+
+    with pytest.raises(ValueError, match="gated=True or gated=False"):
+        make({}, None)(torch.ones(2, WIDTH))
     assert_matches_one_process(make, {})
 
 

@@ -30,6 +30,10 @@ class Invocation:
     is_fp8: bool
     slots: Slots = field(default_factory=list)
 
+    def parameters_by_op(self) -> list[tuple[BasicOperation, int]]:
+        """How many of the node's last inputs each operation has."""
+        return [(op, len(c.parameters_require_grad)) for op, c in zip(self.ops, self.contexts, strict=True)]
+
     def run(self, x: Tensor, extra_inputs: Sequence[Tensor]) -> Sequence[Tensor]:
         """The output, and the extra outputs."""
         if not torch.is_grad_enabled():
@@ -48,7 +52,7 @@ class Pipeline(torch.autograd.Function):
 
     @staticmethod
     def forward(node: Any, call: Invocation, *inputs: Tensor) -> tuple[Tensor, ...]:
-        node.call, node.autocast = call, Autocast.of(inputs[0])
+        node.call, node.autocast, node.is_pipeline = call, Autocast.of(inputs[0]), True
         recorder, arguments = Recorder(), inputs[: 1 + len(call.wiring.inputs)]
         with node.autocast.applied():
             outputs = _forward(call, inputs[0], arguments[1:], recorder)

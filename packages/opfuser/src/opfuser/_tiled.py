@@ -62,6 +62,9 @@ class _Call:
     first_trained: int
     generators: dict[int, torch.Generator | None] = field(default_factory=dict)
 
+    def parameters_by_op(self) -> list[tuple[BasicOperation, int]]:
+        return list(zip(self.segment.items, self.parameter_counts, strict=True))
+
     def run(self, tensors: Sequence[Tensor], for_backward: bool) -> Sequence[Tensor]:
         """Run one tile of (input, *extra inputs, *parameters)."""
         x, rest = tensors[0], iter(tensors[1:])
@@ -80,7 +83,7 @@ class _Tiled(torch.autograd.Function):
         x, wiring = tensors[0], call.segment.wiring
         node.call, node.autocast, node.randomness = call, Autocast.of(x), _Randomness(call.segment.items, x)
         call.generators = node.randomness.generators()
-        node.owners = [op.owner for op in call.segment.items]
+        node.owners, node.is_pipeline = [op.owner for op in call.segment.items], True
         node.bindings = bindings(node.owners) + _settings(node.owners)
         node.set_materialize_grads(False)
 

@@ -7,10 +7,11 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
 from .._layout import Call, Item, has_own_forward
 from .._ops.activation import Activation
+from .._ops.collectives import AllGather
 from .._ops.linear import BasicLinear, Bias
 from .._ops.loss import CrossEntropy
 from .._ops.norm import Norm
@@ -19,11 +20,11 @@ from .._ops.simple import ConstantScale, Dropout, Identity, Reshape
 from .._ops.weighted import Weighted
 from .._private import members
 from ..op import BasicOperation, FusibleOperation
-from .replicas import sum_gradients
+from .parameters import is_distributed
+from .replicas import has_summing_hooks, sum_gradients, sum_gradients_before_rows
 from .split import Split, unknown_pairing
 
 _ELEMENTWISE = (Bias, Activation, ConstantScale, Dropout, Identity, Quantize, nn.Identity)
-_NORMS = (Norm, nn.LayerNorm, nn.RMSNorm)
 
 
 def inform_neighbours(items: Sequence[Item | nn.Module]) -> None:
@@ -32,14 +33,18 @@ def inform_neighbours(items: Sequence[Item | nn.Module]) -> None:
         if not (linears := _split_linears(op)):
             continue
         splits = [linear.split for linear in linears]
-        if all(split.mode == "column" for split in splits) and not _has_collective(op):
+        modes = {split.mode for split in splits}
+        if modes == {"column"} and not _has_collective(op):
             _inform_consumers(ops[position:], linears[-1])
+        elif modes >= {"column", "row"}:
+            sum_gradients_before_rows(op, splits[0].group, precedes_row=False)
         # A plain module is taken to run the Linears that it holds in their order.
         first = next((split for split in splits if split.mode != "row"), None)
         last = next((split for split in reversed(splits) if split.mode != "column"), None)
-        for split, outside in (first, ops[:position][::-1]), (last, ops[position + 1 :]):
-            if split is not None and split.splits_sequence:
-                _inform_replicas(outside, split)
+        if first is not None and first.splits_sequence:
+            _inform_replicas(ops[:position][::-1], first)
+        if last is not None and last.splits_sequence:
+            _inform_gathered(_inform_replicas(ops[position + 1 :], last))
         if all(split.splits_sequence for split in splits):
             sum_gradients(_owner(op), splits[0].group)
 
@@ -94,22 +99,32 @@ def _inform_consumers(ops: Sequence[Any], linear: Any) -> None:
     """`ops` start with the column-parallel `linear`, or a module around it."""
     group = linear.parallel.group
     width = linear.out_features // group.size
-    for position, op in enumerate(ops[1:], 1):
-        if isinstance(op, BasicLinear) or _communicates(op):
-            return
+    end = next((position for position in range(1, len(ops)) if _communicates(ops[position])), len(ops))
+    has_row = end < len(ops) and [row.split.mode for row in _split_linears(ops[end])][:1] == ["row"]
+    if has_row:
+        sum_gradients_before_rows(_owner(ops[0]), group, precedes_row=True)
+        sum_gradients_before_rows(_owner(ops[end]), group, precedes_row=False)
+    for position, op in enumerate(ops[1:end], 1):
+        replicas = _replicas(op)
+        if not has_row and any(p.ndim > 1 for p in replicas):
+            return  # That may be a row-parallel layer of the user's own, after which rows are whole.
         if isinstance(op, nn.GLU) or (isinstance(op, Activation) and op.gated):
             _pair_gates(ops[:position], op)
             width //= 2
-        elif isinstance(op, Dropout):
-            sum_gradients(op.owner, group)
         elif _mistakes_share_for_row(ops[:position], op, width):
             raise ValueError(
-                f"{type(_owner(op)).__name__} needs whole rows, but follows a column-parallel Linear. "
-                "If it is a norm of each head, put a Reshape before it"
+                f"{type(_owner(op)).__name__} needs whole rows, but follows a column-parallel Linear. If it "
+                "works on each head, put a Reshape before it. Parameters that are shards must be DTensors"
             )
-        else:
-            for norm in _norms_of_heads(ops[:position], op, width):
-                sum_gradients(norm, group)
+        elif not has_row and any(p.numel() > width for p in replicas):
+            return  # The user's code has joined the shares.
+        elif replicas or _holds(op, Dropout):
+            sum_gradients(_owner(op), group)
+
+
+def _replicas(op: nn.Module) -> list[Tensor]:
+    """Its parameters, unless it is a parallel operation."""
+    return [] if getattr(op, "communicates", False) else list(_owner(op).parameters())
 
 
 def _pair_gates(before: Sequence[Any], activation: nn.Module) -> None:
@@ -125,28 +140,30 @@ def _pair_gates(before: Sequence[Any], activation: nn.Module) -> None:
 def _mistakes_share_for_row(before: Sequence[Any], op: nn.Module, width: int) -> bool:
     if isinstance(op, Norm | CrossEntropy) and _keeps_features(before):
         return True
-    is_meant = getattr(op, "sequence_group", None) or any(
-        isinstance(b, Reshape | nn.Unflatten) for b in before
-    )
-    return isinstance(op, _NORMS) and _size(op) == width and not is_meant
+    is_meant = getattr(op, "sequence_group", None) or has_summing_hooks(op)
+    if is_meant or any(isinstance(other, Reshape | nn.Unflatten) for other in before):
+        return False
+    sizes = [p.numel() for p in _replicas(op) if p.ndim == 1 and not is_distributed(p)]
+    return width > 1 and width in [*sizes, math.prod(getattr(op, "normalized_shape", ()))]
 
 
-def _norms_of_heads(before: Sequence[Any], op: nn.Module, width: int) -> list[nn.Module]:
-    if isinstance(op, Norm):
-        return [op.owner] if _size(op) <= width else []
-    plain = [module for module in (*before[1:], op) if not isinstance(module, BasicOperation)]
-    if any(parameter.ndim > 1 for module in plain for parameter in module.parameters()):
-        return []  # That may be a row-parallel layer of the user's own, after which rows are whole.
-    return [norm for norm in _holds(op, _NORMS) if _size(norm) <= width]
+def _inform_replicas(ops: Sequence[Any], split: Split) -> Sequence[Any]:
+    """`ops` lead away from a sequence-parallel Linear, on the side where the sequence is split.
 
-
-def _size(norm: nn.Module) -> int:
-    return math.prod(getattr(norm, "normalized_shape", ()))
-
-
-def _inform_replicas(ops: Sequence[Any], split: Split) -> None:
-    """`ops` lead away from a sequence-parallel Linear, on the side where the sequence is split."""
-    for op in ops:
+    Returns those from the next exchange on.
+    """
+    for position, op in enumerate(ops):
         if _communicates(op):
-            return
+            return ops[position:]
         sum_gradients(_owner(op), split.group)
+    return ()
+
+
+def _inform_gathered(ops: Sequence[Any]) -> None:
+    """An AllGather's gradient is that of the sum of the ranks' losses, so those after it must be too.
+
+    Before another exchange, the members are a parallel pair of the user's own.
+    """
+    if ops and isinstance(ops[0], AllGather) and not any(map(_communicates, ops[1:])):
+        for op in filter(_replicas, ops[1:]):
+            sum_gradients(_owner(op), ops[0].group)

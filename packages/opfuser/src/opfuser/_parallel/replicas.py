@@ -2,16 +2,19 @@
 
 from collections.abc import Iterator
 from contextlib import ExitStack
+from functools import cache
 from typing import Any, NamedTuple, TypeVar
 
 from torch import nn
+from torch.nn.modules.module import register_module_module_registration_hook
 
 from .._layout import has_own_forward
 from .._ops.weighted import Weighted
-from .._private import never_compiled, own_parameters, rebound
+from .._private import child_named, never_compiled, next_sequence_nr, own_parameters, rebound
 from ..op import BasicOperation, FusibleOperation
 from .group import Group
 from .parameters import is_distributed, with_summed_gradients
+from .uses import Gradient, Region, sum_uses
 
 Module = TypeVar("Module", bound=nn.Module)
 
@@ -28,28 +31,65 @@ def sequence_parallel(module: Module, group: Any = None) -> Module:
     """
     if not isinstance(module, nn.Module):
         raise TypeError(f"sequence_parallel takes a torch.nn.Module, not {type(module).__name__}")
-    sum_gradients(module, Group(group))
+    _watch_wrappers()
+    _adopt(module, Group(group))
     return module
 
 
+def _adopt(module: nn.Module, group: Group) -> None:
+    vars(module)["_wrappers_group"] = group
+    sum_gradients(module, group)
+
+
+@cache
+def _watch_wrappers() -> None:
+    register_module_module_registration_hook(_on_assignment)
+
+
+def _on_assignment(parent: nn.Module, name: str, new: nn.Module | None) -> None:
+    """A wrapper that takes a module's place, as LoRA's does, gets the same tokens."""
+    old = child_named(parent, name)
+    if old is not None and new is not None and "_wrappers_group" in vars(old) and old in new.modules():
+        _adopt(new, vars(old)["_wrappers_group"])
+
+
 def sum_gradients(root: nn.Module, group: Group) -> None:
+    """Of all its parameters."""
     for module in _parts(root, enters_fsdp=True):
         _tell_pipelines(module, group)
         # FSDP, checkpointing and the user can all call a part by itself, so each needs its hooks.
         is_plain_part = not isinstance(module, FusibleOperation) and any(True for _ in module.parameters())
         if is_plain_part or (module is root and not _is_operation(module)):
-            if not has_summing_hooks(module):
-                # After FSDP has gathered the parameters, and before a hook such as weight_norm's reads them.
-                module.register_forward_pre_hook(_before_call, prepend=not _is_fsdp(module))
-                module.register_forward_hook(_after_call, prepend=True, always_call=True)
-            # A pipeline plans, and so comes here, inside the call of a module around it.
-            swaps = vars(module)["_summing"].swaps if has_summing_hooks(module) else []
-            vars(module)["_summing"] = _Summing(group, swaps)
+            _hook(module, group, by_tokens=True, of_output=Gradient.PARTIAL)
+
+
+def sum_gradients_before_rows(module: nn.Module, group: Group, precedes_row: bool) -> None:
+    """Of the parameters that it uses on a rank's share of the features. It holds parallel Linears."""
+    summing = vars(module).get("_summing")
+    if _is_operation(module) or (summing and summing.of_output is Gradient.PARTIAL):
+        return
+    whole = [part for part in module.modules() if not getattr(part, "parallel", None)]
+    if any(map(own_parameters, whole)):
+        _hook(
+            module, group, by_tokens=False, of_output=Gradient.PARTIAL if precedes_row else Gradient.UNKNOWN
+        )
 
 
 class _Summing(NamedTuple):
     group: Group
-    swaps: list[ExitStack]  # of the calls that are running
+    by_tokens: bool
+    of_output: Gradient
+    calls: list[tuple[ExitStack, int | None]]  # that are running: the swap, and the first node to look at
+
+
+def _hook(module: nn.Module, group: Group, by_tokens: bool, of_output: Gradient) -> None:
+    if not has_summing_hooks(module):
+        # After FSDP has gathered the parameters, and before a hook such as weight_norm's reads them.
+        module.register_forward_pre_hook(_before_call, prepend=not _is_fsdp(module))
+        module.register_forward_hook(_after_call, prepend=True, with_kwargs=True, always_call=True)
+    # A pipeline plans, and so comes here, inside the call of a module around it.
+    calls = vars(module)["_summing"].calls if has_summing_hooks(module) else []
+    vars(module)["_summing"] = _Summing(group, by_tokens, of_output, calls)
 
 
 def has_summing_hooks(module: nn.Module) -> bool:
@@ -86,19 +126,24 @@ def _parts(root: nn.Module, enters_fsdp: bool) -> Iterator[nn.Module]:
 @never_compiled
 def _before_call(root: nn.Module, args: Any) -> None:
     """Swap the parameters for the call. A hook on the tensors would not follow a copy or a replacement."""
-    (group, swaps), found = vars(root)["_summing"], []
-    for module in _parts(root, enters_fsdp=False):
+    (group, by_tokens, _, calls), found = vars(root)["_summing"], []
+    for module in _parts(root, enters_fsdp=False) if by_tokens else ():
         _tell_pipelines(module, group)  # It may have been added since.
         if not _is_operation(module):
             found += [binding for binding in own_parameters(module) if not is_distributed(binding[2])]
-    summed = with_summed_gradients([parameter for *_, parameter in found], group)
-    swaps.append(ExitStack())
-    swaps[-1].enter_context(
-        rebound([(*binding[:2], new) for binding, new in zip(found, summed, strict=True)])
-    )
+    parameters = [parameter for *_, parameter in found]
+    summed = with_summed_gradients(parameters, group)
+    # With nothing left to swap, a call around this one is looking at its graph.
+    is_covered = bool(found) and summed is parameters
+    calls.append((swap := ExitStack(), None if is_covered else next_sequence_nr()))
+    swap.enter_context(rebound([(*binding[:2], new) for binding, new in zip(found, summed, strict=True)]))
 
 
 @never_compiled
-def _after_call(root: nn.Module, args: Any, output: Any) -> None:
-    if swaps := vars(root)["_summing"].swaps:  # An earlier hook may have raised.
-        swaps.pop().close()
+def _after_call(root: nn.Module, args: Any, kwargs: Any, output: Any) -> None:
+    group, by_tokens, of_output, calls = vars(root)["_summing"]
+    if calls:  # An earlier hook may have raised.
+        swap, first = calls.pop()
+        swap.close()
+        if first is not None:
+            sum_uses(Region(group, first, (args, kwargs), by_tokens), output, of_output)
