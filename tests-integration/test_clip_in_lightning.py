@@ -62,9 +62,10 @@ class Picky(Module):
 @pytest.mark.filterwarnings("ignore:.*returned `None`")
 @pytest.mark.parametrize("scaled", [False, True])
 def test_unstepped_parameters_and_steps_of_none(scaled):
-    clipgrad.attach(trainer := lightning_trainer(scaled), 2.0)
+    module = Picky()
+    clipgrad.attach(trainer := lightning_trainer(scaled), 2.0, unclipped=module.layers[0])
     stock = fit(lightning_trainer(scaled, gradient_clip_val=2), Picky())
-    assert_close(weights(fit(trainer, Picky())), weights(stock), rtol=1e-3, atol=1e-4)
+    assert_close(weights(fit(trainer, module)), weights(stock), rtol=1e-3, atol=1e-4)
 
 
 def adaptive(**options):
@@ -82,6 +83,20 @@ def test_a_resume_is_exact(tmp_path):
         results.append((weights(module), clipper.state_dict()["state"], clipper.skipped_steps))
     assert_close(*results, rtol=0, atol=0)
     assert results[0][2] >= 2
+
+
+def test_a_checkpoint_without_a_state_starts_a_new_history(tmp_path):
+    fit(stock := lightning_trainer(), Module())
+    stock.save_checkpoint(tmp_path / "stock.ckpt")
+    trainer, clipper = adaptive(max_epochs=2)
+    fit(trainer, fit(trainer, Module()), ckpt_path=tmp_path / "stock.ckpt")
+    assert clipper.state_dict()["state"]["count"] == 8
+
+
+def test_lbfgs_cannot_skip():
+    (module := Module()).configure_optimizers = lambda: torch.optim.LBFGS(module.parameters())
+    with pytest.raises(ValueError, match="LBFGS"):
+        fit(adaptive()[0], module)
 
 
 def test_a_trainer_that_is_pickled_to_be_spawned():

@@ -97,7 +97,7 @@ def test_a_resume_from_a_run_with_other_clipping(tmp_path):
         trainer.train(str(tmp_path / "checkpoint-8"))
 
 
-def test_each_new_model_gets_a_new_history(tmp_path):
+def test_each_run_gets_a_new_history(tmp_path):
     trainer = transformers_trainer(tmp_path)
     trainer.model_init = Model
     adaptive(trainer)

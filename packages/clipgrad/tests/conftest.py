@@ -55,7 +55,7 @@ def device(request, monkeypatch):
         yield "cuda" if request.param == "plain-cuda" else "cpu"
         return
     pytest.importorskip(request.param)
-    kernels = _backends._kernels("cpu" if request.param == "numba" else "cuda")
+    kernels = _backends._module("cpu" if request.param == "numba" else "cuda")
     assert kernels
     if request.param == "triton" and not torch.cuda.is_available():
         monkeypatch.setattr(_backends, "_kernels", lambda device_type: kernels)

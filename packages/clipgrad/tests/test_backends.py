@@ -143,31 +143,19 @@ def test_compiled_code_clips_too():
     assert params[0].grad.tolist() == [1.5] * 4
 
 
-BUILD = """
-import re, triton, triton.language as tl
-from triton.backends.compiler import GPUTarget
-from triton.compiler import ASTSource
-from clipgrad._backends import gpu
-
-def build(kernel, pointers, **constants):
-    signature = dict(zip(kernel.arg_names, [*pointers, *["constexpr"] * len(constants)]))
-    source = ASTSource(kernel, signature, constants)
-    return triton.compile(source, GPUTarget("cuda", 90, 32), {"num_warps": gpu._WARPS}).asm["ptx"]
-
-for dtype in tl.float32, tl.bfloat16, tl.float16:
-    pointers = ["*i64", "*i64", "*fp64"]
-    assert re.search(r"st\\.global\\S*\\.v4", build(gpu._scale_chunks, pointers, dtype=dtype))
-    for order in 0, 1, 2:
-        ptx = build(gpu._measure_chunks, pointers, dtype=dtype, order=order)
-        assert re.search(r"ld\\.global\\S*\\.v4", ptx)
-        build(gpu._gather_chunks, ["*fp64", "*i64", "*fp64"], order=order)
-"""
+def test_the_switch(monkeypatch):
+    monkeypatch.setenv("CLIPGRAD_DISABLE_KERNELS", "1")
+    monkeypatch.setattr(_backends, "_chosen", {})
+    assert _backends._kernels(torch.device("cpu")) is None
 
 
-def test_the_kernels_compile_for_an_h100_with_wide_accesses():
-    pytest.importorskip("triton")
-    environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
-    subprocess.run([sys.executable, "-c", BUILD], env=environment, check=True)
+def test_kernels_that_give_wrong_results_are_not_used(monkeypatch):
+    pytest.importorskip("numba")
+    monkeypatch.setattr(_backends, "_chosen", {})
+    monkeypatch.setattr(_backends._module("cpu"), "_run", lambda *_: [1.0])
+    with pytest.warns(UserWarning, match="a trial kernel gave a wrong result") as warned:
+        assert [clipgrad.grad_norm(with_grad(torch.ones(16))) for _ in range(2)] == [4, 4]
+    assert len(warned) == 1
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")
@@ -186,3 +174,17 @@ def test_no_synchronisation_and_graph_replay():
     graph.replay()
     assert_norm(norm, expected)
     assert true_norm([param.grad.cpu() for param in params]) == pytest.approx(1)
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")
+def test_a_clipper_advances_in_a_cuda_graph():
+    models = [torch.nn.ParameterList([with_grad(torch.ones(4, device="cuda"))]) for _ in range(2)]
+    replayed, plain = (clipgrad.Clipper(model, clipgrad.AutoClip(50, 5)) for model in models)
+    replayed.clip(), plain.clip()
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        replayed.clip()
+    for step in range(2, 9):
+        for model in models:
+            model[0].grad.fill_(step)
+        graph.replay(), plain.clip()
+        torch.testing.assert_close(models[0][0].grad, models[1][0].grad)

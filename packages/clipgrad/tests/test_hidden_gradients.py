@@ -45,12 +45,15 @@ def test_main_grad_takes_the_place_of_grad(clip, expected):
     assert (model[0].grad == 100).all()
 
 
-def test_a_fused_optimizer_does_not_clip_in_main_grads_stead():
-    model = nn.ParameterList([param := with_grad(torch.tensor([3.0, 4.0]))])
-    param.main_grad = param.grad.clone()
-    optimizer = torch.optim.SGD(model.parameters(), 1.0, fused=True)
-    optimizer.register_step_pre_hook(lambda *_: param.grad.copy_(param.main_grad) is None or None)
-    clipgrad.Clipper(model, 1.0).step(optimizer)
+@pytest.mark.parametrize("fused", [False, True])
+@pytest.mark.parametrize("grad", [None, "stale", "the same"])
+def test_an_optimizer_steps_the_clipped_main_grad(grad, fused):
+    model, scaler = nn.ParameterList([param := with_grad(torch.ones(2))]), torch.amp.GradScaler("cpu")
+    param.main_grad = scaler.scale(torch.tensor([3.0, 4.0]))
+    param.grad = {None: None, "stale": param.grad, "the same": param.main_grad}[grad]
+    assert (
+        clipgrad.Clipper(model, 1.0).step(torch.optim.SGD(model.parameters(), 1.0, fused=fused), scaler) == 5
+    )
     torch.testing.assert_close([param.data, param.main_grad], [torch.tensor([-0.6, -0.8]), -param.data])
 
 
@@ -130,6 +133,18 @@ def check_marks_survive():
     clipgrad.mark_replicated(twin["experts"][0].weight, world)
     assert_norm(clipgrad.grad_norm(with_ones(assigned(twin))), (4 + 15 + 5) ** 0.5)
     assert_norm(clipgrad.grad_norm(with_ones(model)), (4 + 2 * 15 + 5) ** 0.5)
+
+    for grow in (
+        lambda experts: experts.append(nn.Linear(1, 1)),
+        lambda experts: experts[0].register_parameter("extra", nn.Parameter(torch.ones(2))),
+        lambda experts: nn.utils.parametrizations.weight_norm(experts[0]),
+    ):
+        grow((grown := copy.deepcopy(model))["experts"])
+        with pytest.raises(ValueError, match="added to a marked module"):
+            clipgrad.grad_norm(with_ones(grown))
+        clipgrad.mark_sharded(grown["experts"], world)
+        count = sum(param.numel() for param in grown["experts"].parameters())
+        assert_norm(clipgrad.grad_norm(with_ones(grown)), (4 + 2 * count) ** 0.5)
 
     loaded = pickle.loads(pickle.dumps(model))
     with pytest.raises(ValueError, match="call mark_sharded"):

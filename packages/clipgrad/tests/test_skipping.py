@@ -10,7 +10,7 @@ from test_clipper import OPTIMIZERS, loss_of, network, train
 from torch import nn
 from torch.amp import GradScaler
 
-from clipgrad import AGC, AutoClip, Clipper, ZClip
+from clipgrad import AGC, AutoClip, Clipper, Policy, ZClip
 
 
 @pytest.mark.parametrize("name", OPTIMIZERS)
@@ -107,3 +107,22 @@ def test_agc_leaves_unclipped_parameters_too():
     expected = [p.grad.clone() if p.ndim == 2 else true_agc(p, p.grad, 0.01) for p in model.parameters()]
     Clipper(model, AGC(), unclipped=lambda name, param: param.ndim == 2).clip()
     torch.testing.assert_close([param.grad for param in model.parameters()], expected)
+
+
+class Previous(Policy):
+    """It makes its state on first use, and returns a tensor that it then replaces."""
+
+    def limit(self, norm):
+        limit, self.state["norm"] = self.state.get("norm", norm), norm
+        return limit
+
+
+def test_a_policy_that_makes_its_state_later():
+    model, kept = nn.ParameterList([param := with_grad(torch.ones(1))]), []
+    first, second = (Clipper(model, Previous()) for _ in range(2))
+    for clipper, norm in (first, 2.0), (first, 3.0), (second, 9.0):
+        second.load_state_dict(first.state_dict())
+        param.grad.fill_(norm)
+        clipper.clip()
+        kept.append(param.grad.item())
+    assert kept == [2, 2, 3]

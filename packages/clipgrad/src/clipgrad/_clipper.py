@@ -12,11 +12,11 @@ from torch.amp import GradScaler
 from torch.optim import Optimizer
 
 from ._arguments import checked_limit, checked_norm_type, named_tensors
-from ._gradients import drop_gradients_, has_main_grads
+from ._gradients import drop_gradients_, hand_to_optimizer_, has_main_grads
 from ._judge import Judge, Selection, Share, Verdict
 from ._local import home_device
 from ._optimizers import can_fold, check_coverage, if_enabled, loss_scale, step_all, stepped_by, tell_scaler
-from ._policies import AGC, FixedNorm, Policy
+from ._policies import AGC, FixedNorm, Policy, keep_in_place
 from ._report import module_norms
 from ._trainers.wrappers import Wrapper, shared_scaler
 
@@ -116,6 +116,7 @@ class Clipper:
             tell_scaler(scaler, each, "STEPPED", verdict.finite)
         factors, rest = _fold(optimizers, verdict.shares)
         _scale_(rest)
+        hand_to_optimizer_([*named.values()])
         step_all(optimizers, factors, verdict.proceed)
         return verdict.norm
 
@@ -128,14 +129,16 @@ class Clipper:
         return verdict
 
     def _count(self, verdict: Verdict) -> None:
-        self._skipped = self._skipped.to(verdict.proceed.device, non_blocking=True) + ~verdict.proceed
+        self._skipped = self._skipped.to(verdict.proceed.device).add_(~verdict.proceed)
 
     def _finish_for_trainer(self, verdict: Verdict) -> None:
         """Leave gradients that any optimizer can step as they are: none at all, to skip."""
+        params = [param for share in verdict.shares for param in share.params]
         if verdict.proceed:
             _scale_(verdict.shares)
+            hand_to_optimizer_(params)
         else:
-            drop_gradients_([param for share in verdict.shares for param in share.params])
+            drop_gradients_(params)
 
     def module_norms(self, depth: int | None = None) -> dict[str, float]:
         """The last step's norms before clipping, for each module that owns parameters. No rank need join in.
@@ -168,11 +171,12 @@ class Clipper:
             )
         loaded = [(self.policy, _checked_state(self.policy, state_dict))]
         skip_policy = self._judge.skip_policy
-        if skip_policy is not None and skip_policy.state and "skip_above" in state_dict:
+        if skip_policy is not None and type(skip_policy) is not FixedNorm and "skip_above" in state_dict:
             loaded.append((skip_policy, _checked_state(skip_policy, state_dict["skip_above"])))
-        self._skipped = torch.tensor(int(state_dict["skipped_steps"]))
+        self._skipped.fill_(int(state_dict["skipped_steps"]))
         for policy, state in loaded:
-            policy.state = state
+            homes, policy.state = policy.state, state
+            keep_in_place(policy, homes)
 
 
 def _as_policy(policy: Policy | float, name: str = "policy") -> Policy:
@@ -211,6 +215,6 @@ def _checked_state(policy: Policy, saved: Mapping[str, Any]) -> dict[str, Tensor
         raise ValueError(f"the state is of {saved['policy']}, not of {type(policy).__name__}")
     state = saved.get("state", {})
     expected, found = ({name: tuple(t.shape) for name, t in s.items()} for s in (policy.state, state))
-    if found != expected:
+    if not expected.items() <= found.items():  # A policy may make more on its first use.
         raise ValueError(f"{type(policy).__name__} needs a state of shapes {expected}, not {found}")
-    return {name: state[name].to(old, copy=True) for name, old in policy.state.items()}
+    return {name: t.to(policy.state.get(name, t), copy=True) for name, t in state.items()}

@@ -49,7 +49,9 @@ def measure(plan: Plan, p: float, slots: Slots | None = None, counted: Tensor | 
     exact = p_norm(parts if counted is None else parts * counted.to(parts.device), p)
     if plan.pp_group is not None:
         # Stages may differ in dtype, so they take the route that suits all.
-        exact = reduce_norms(exact.to(message_device([plan.pp_group])), p, [("pipeline", plan.pp_group)])
+        exact = reduce_norms(
+            exact.to(message_device([plan.pp_group], gradients.device)), p, [("pipeline", plan.pp_group)]
+        )
     return Measurement(exact.to(gradients.device, wide_dtype(gradients.device)), dtype, parts, partial)
 
 

@@ -4,6 +4,7 @@ import itertools
 from collections.abc import Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from ._internals import attributes, dtensor_types, local_shard, shards_behind
@@ -54,3 +55,12 @@ def drop_gradients_(params: Sequence[Tensor]) -> None:
         param.grad = None
         if (main_grad := getattr(param, "main_grad", None)) is not None:
             main_grad.zero_()
+
+
+def hand_to_optimizer_(params: Sequence[Tensor]) -> None:
+    """Copy each `main_grad` to `.grad`, which is what most optimizers read."""
+    for param in params if has_main_grads(params) else ():
+        if (grad := gradient_of(param)) is not None and grad is not param.grad:
+            if param.grad is None:
+                param.grad = torch.empty_like(param)
+            local_tensor(param.grad).copy_(local_tensor(grad).view_as(local_tensor(param.grad)))

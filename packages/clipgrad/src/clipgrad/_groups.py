@@ -44,11 +44,13 @@ def get_device_type() -> str:
     return accelerator.type if accelerator else "cpu"
 
 
-def message_device(groups: Iterable[dist.ProcessGroup]) -> torch.device:
+def message_device(groups: Iterable[dist.ProcessGroup], home: torch.device) -> torch.device:
     """Go by the back ends: offloaded gradients, or a rank with none, say nothing of what peers will use."""
     backends = [entry for group in groups for entry in dist.get_backend_config(group).split(",")]
     on_cpu = all(entry.endswith(":gloo") for entry in backends)
-    return torch.device("cpu" if on_cpu else get_device_type())
+    if on_cpu:
+        return torch.device("cpu")
+    return torch.device(get_device_type()) if home.type == "cpu" else home
 
 
 def all_reduce_(message: Tensor, groups: NamedGroups, op: dist.ReduceOp.RedOpType) -> Tensor:

@@ -87,9 +87,9 @@ def shards_behind() -> dict[int, Tensor]:
     return shards
 
 
-def own_parameters(module: torch.nn.Module) -> dict[str, Any]:
-    """The live table, which outlasts whatever replaces a parameter in it."""
-    return module._parameters
+def tables_of(module: torch.nn.Module) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The live tables of its parameters and children, which outlast whatever replaces one of those."""
+    return module._parameters, module._modules
 
 
 def takes_grad_scale(optimizer: object) -> bool:

@@ -15,7 +15,7 @@ from ._core import clip_factor, measure
 from ._layout import ParamSet, Plan, make_plan
 from ._local import Gradients, Slots
 from ._partial import settle_
-from ._policies import AGC, Policy
+from ._policies import AGC, Policy, keep_in_place
 from ._powers import wide_dtype
 from ._report import agreed_names
 from ._units import clip_units_, sort_by_groups
@@ -103,7 +103,7 @@ class Judge:
         self._slots = Slots([slot_of[name] for name, _ in names], max(len(agreed), 1))
         self._counted = None
         if not all(agreed.values()):
-            self._counted = torch.tensor([*agreed.values()], device=plan.gradients.device)
+            self._counted = torch.tensor([*agreed.values()], device="cpu").to(plan.gradients.device)
 
 
 def _names_in(named: Mapping[str, Tensor], chosen: Parameters, what: str) -> dict[str, None]:
@@ -112,19 +112,23 @@ def _names_in(named: Mapping[str, Tensor], chosen: Parameters, what: str) -> dic
     if not params:
         return {}
     ids, known = set(map(id, params)), set(map(id, named.values()))
-    if any(id(param) not in known and param.requires_grad for param in params):
+    # One that has been replaced gets no gradient. One that a trainer does not step may.
+    if any(id(param) not in known and param.requires_grad and param.grad is None for param in params):
         raise ValueError(f"{what} holds tensors that are not the model's; pass their module")
     return {name: None for name, param in named.items() if id(param) in ids}
 
 
 def _limit(policy: Policy, norm: Tensor) -> Tensor | float:
     wide = wide_dtype(norm.device)
-    policy.state = {
+    homes = {
         name: t.to(norm.device, wide if t.dtype == torch.float64 else t.dtype, non_blocking=norm.is_cuda)
         for name, t in policy.state.items()
     }
+    # A CUDA graph advances the state only if that stays in its place, so the policy works on copies.
+    policy.state = {name: home.clone() for name, home in homes.items()}
     # The policy sees the rounded norm, so that one which returns it clips nothing.
     limit = policy.limit(norm.to(wide))
+    keep_in_place(policy, homes)
     if getattr(limit, "is_cpu", True) and not (norm.is_cpu and norm.isnan()):
         checked_limit(limit, f"the limit of {type(policy).__name__}")
     return limit

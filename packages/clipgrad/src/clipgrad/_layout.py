@@ -153,8 +153,8 @@ class _Survey:
     ) -> Share:
         if marks.is_lost:
             raise ValueError(
-                "this model was pickled with marks, whose process groups cannot be; call mark_sharded and "
-                "mark_replicated on it again"
+                "a parameter has no mark that holds, since it was added to a marked module or was unpickled; "
+                "call mark_sharded or mark_replicated on it, or on its module again"
             )
         copies = ranks_of(*marks.replicated)
         marked = [*(group for group in assumed if not ranks_of(group) <= copies), *marks.sharded]

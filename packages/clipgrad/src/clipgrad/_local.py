@@ -7,7 +7,7 @@ import math
 import operator
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -18,13 +18,24 @@ from ._internals import dtensor_types, local_shard, stored_values
 from ._powers import p_norm, wide_dtype, widened
 
 _DTYPE, _LAYOUT, _DEVICE, _IS_CPU = map(operator.attrgetter, ("dtype", "layout", "device", "is_cpu"))
+_MAX_INDICES = 16  # Where other gradients are missing at each step, as with experts, none comes again.
 
 
-class Slots(NamedTuple):
+class Slots:
     """The place of each parameter's norm in a vector of results."""
 
-    places: Sequence[int]
-    size: int
+    def __init__(self, places: Sequence[int], size: int) -> None:
+        self.places, self.size = places, size
+        self._uploaded: dict[tuple[Any, ...], Tensor] = {}
+
+    def index(self, positions: Sequence[int], device: torch.device) -> Tensor:
+        """The places of these parameters. It is never freed, since a CUDA graph may be reading it."""
+        if (index := self._uploaded.get(key := (device, *positions))) is None:
+            index = torch.tensor([self.places[position] for position in positions], device="cpu")
+            index = (index.pin_memory() if device.type == "cuda" else index).to(device, non_blocking=True)
+            if len(self._uploaded) < _MAX_INDICES:
+                self._uploaded[key] = index
+        return index
 
 
 class Alike:
@@ -71,8 +82,7 @@ class Gradients:
             return p_norm(torch.cat(parts), p)[None]
         results = torch.zeros(slots.size if slots else 1, dtype=wide_dtype(self.device), device=self.device)
         if parts and slots is not None:
-            places = torch.tensor([slots.places[position] for position in positions])
-            results.index_copy_(0, places.to(self.device, non_blocking=True), torch.cat(parts))
+            results.index_copy_(0, slots.index(positions, self.device), torch.cat(parts))
         return results
 
     def pth_sums(self, p: float, slots: Slots | None = None) -> Tensor:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import weakref
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, Literal
 
@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from ._arguments import Parameters, unique_tensors
 from ._gradients import as_trained
 from ._groups import checked_group
-from ._internals import own_parameters
+from ._internals import tables_of
 
 # A list of one `Marks`, which a parameter shares with its module so that a later mark reaches both.
 _CELL = "_clipgrad_cell"
@@ -47,23 +47,42 @@ class _ModuleMarks:
 
     alive: ClassVar[weakref.WeakSet[_ModuleMarks]] = weakref.WeakSet()
 
-    def __init__(self, table: dict[str, Any]) -> None:
-        self.__setstate__({"table": table, "cells": {}})
+    def __init__(self, module: nn.Module) -> None:
+        parameters, children = tables_of(module)
+        named = {name: param for name, param in parameters.items() if param is not None}
+        cells = dict(zip(named, (vars(p)[_CELL] for p in as_trained([*named.values()])), strict=True))
+        self.__setstate__({"parameters": parameters, "children": children, "cells": cells})
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        self.table, self.cells = state["table"], state["cells"]
+        self.parameters, self.children, self.cells = state["parameters"], state["children"], state["cells"]
         self.alive.add(self)
 
-    @classmethod
-    def hand_down(cls) -> None:
-        for each in list(cls.alive):
-            for name, cell in each.cells.items():
-                if (param := each.table.get(name)) is not None and not hasattr(param, _CELL):
-                    setattr(as_trained([param])[0], _CELL, cell)
+    def hand_down(self) -> None:
+        """A parameter under a new name, such as an adapter's, need not be spread as the others are."""
+        for name, param in self.parameters.items():
+            if param is not None and not hasattr(param, _CELL):
+                _give(param, self.cells.get(name, [Marks(is_lost=True)]))
+        for child in self.children.values():
+            for param in () if child is None or _MODULE_MARKS in vars(child) else _unrecorded(child):
+                _give(param, [Marks(is_lost=True)])
+
+
+def _unrecorded(module: nn.Module) -> Iterator[Tensor]:
+    for each in module.modules():
+        yield from () if _MODULE_MARKS in vars(each) else each.parameters(recurse=False)
+
+
+def _give(param: Tensor, cell: list[Marks]) -> None:
+    vars(as_trained([param])[0]).setdefault(_CELL, cell)
+
+
+def _hand_down() -> None:
+    for record in list(_ModuleMarks.alive):
+        record.hand_down()
 
 
 def marks_of_each(params: Sequence[Tensor]) -> list[Marks | None]:
-    _ModuleMarks.hand_down()
+    _hand_down()
     cells = list(map(getattr, params, itertools.repeat(_CELL), itertools.repeat(None)))
     return [cell and cell[0] for cell in cells] if any(cells) else cells
 
@@ -106,7 +125,7 @@ def _mark(
         checked_group(group, "each group")
     params = unique_tensors(parameters)
     if not all(hasattr(param, _CELL) for param in params):
-        _ModuleMarks.hand_down()
+        _hand_down()
     for param in params:
         cell = vars(param).setdefault(_CELL, [Marks()])
         old = cell[0]
@@ -116,9 +135,4 @@ def _mark(
             split |= dict.fromkeys(groups, dim)
         cell[0] = Marks(tuple(split), same if sharded else same + groups, tuple(split.values()))
     for module in parameters.modules() if isinstance(parameters, nn.Module) else ():
-        table = own_parameters(module)
-        if named := {name: param for name, param in table.items() if param is not None}:
-            record = vars(module)[_MODULE_MARKS] = _ModuleMarks(table)
-            record.cells.update(
-                zip(named, (vars(p)[_CELL] for p in as_trained([*named.values()])), strict=True)
-            )
+        vars(module)[_MODULE_MARKS] = _ModuleMarks(module)

@@ -26,7 +26,7 @@ class PartialSum(NamedTuple):
 
 
 def partial_flags(plan: Plan) -> Tensor:
-    device = message_device(group for _, group in plan.groups)
+    device = message_device((group for _, group in plan.groups), plan.gradients.device)
     flags = torch.zeros(len(plan.on_mesh), dtype=wide_dtype(device), device=device)
     for index, (_, share) in enumerate(plan.on_mesh if plan.may_be_partial else ()):
         if share.partial:

@@ -17,7 +17,7 @@ class Policy:
     """The base of all policies. Keep whatever must survive a checkpoint in `self.state`."""
 
     def __init__(self, **state: Tensor) -> None:
-        self.state = state
+        self.state = {name: tensor.clone() for name, tensor in state.items()}
 
     def limit(self, norm: Tensor) -> Tensor | float:
         """The largest norm to let through at this step, given its own: 0-d, and in float64 if possible."""
@@ -27,6 +27,14 @@ class Policy:
         """A step whose norm is zero or not finite says nothing about the usual size, and changes nothing."""
         counts = (norm > 0) & (norm < math.inf)
         self.state |= {name: torch.where(counts, value, self.state[name]) for name, value in changes.items()}
+
+
+def keep_in_place(policy: Policy, homes: dict[str, Tensor]) -> None:
+    """Move the policy's new state into the tensors that held the old, wherever it fits."""
+    for name, new in policy.state.items():
+        home = homes.get(name, new)
+        if (home.shape, home.dtype, home.device) == (new.shape, new.dtype, new.device):
+            policy.state[name] = home.copy_(new)
 
 
 class FixedNorm(Policy):

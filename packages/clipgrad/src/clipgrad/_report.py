@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections import defaultdict
 from collections.abc import Sequence
 
@@ -15,9 +16,12 @@ from ._powers import p_norm
 
 def agreed_names(names: dict[str, bool], plan: Plan) -> dict[str, bool]:
     """Every name on this stage's ranks, with its flag. They differ where each rank has its own experts."""
+    home = plan.gradients.device
     for _, group in plan.groups:
         tables: list[dict[str, bool]] = [{} for _ in range(group.size())]
-        dist.all_gather_object(tables, names, group)
+        # It sends from the current device, which need not be the parameters'.
+        with torch.cuda.device(home) if home.type == "cuda" else contextlib.nullcontext():
+            dist.all_gather_object(tables, names, group)
         names = {name: flag for table in tables for name, flag in table.items()}
     return names
 

@@ -67,7 +67,7 @@ def clip_units_(
         params = params if groups else [param for param in params if gradient_of(param) is not None]
         squares = [torch.stack([_unit_squares(p, p), _unit_squares(p, gradient_of(p))]) for p in params]
         if groups:
-            device = message_device(groups)
+            device = message_device(groups, params[0].device)
             message = torch.cat([each.to(device) for each in squares], 1)
             all_reduce_(message, [("unit's", group) for group in groups], dist.ReduceOp.SUM)
             squares = list(message.split([each.shape[1] for each in squares], 1))

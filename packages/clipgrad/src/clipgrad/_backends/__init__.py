@@ -5,9 +5,11 @@ None but `norm_on_host` waits for an accelerator.
 
 from __future__ import annotations
 
-import functools
-import importlib
+import importlib.util
 import math
+import os
+import sys
+import warnings
 from typing import Any
 
 import torch
@@ -20,14 +22,38 @@ _KERNEL_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 _KERNEL_ORDERS = (2, 1, math.inf)
 
 
-@functools.cache
-def _kernels(device_type: str) -> Any:
+_SWITCH = "CLIPGRAD_DISABLE_KERNELS"
+_chosen: dict[torch.device, Any] = {}
+
+
+def _module(device_type: str) -> Any:
     """numba and Triton are optional, and slow to import."""
-    name = {"cpu": ".cpu", "cuda": ".gpu"}.get(device_type)
-    try:
-        return name and importlib.import_module(name, __name__)
-    except (ImportError, OSError, AttributeError):  # or this torch has no library with the thread pool
+    name, library = {"cpu": (".cpu", "numba"), "cuda": (".gpu", "triton")}.get(device_type, ("", ""))
+    if not name or sys.modules.get(library, True) is None or not importlib.util.find_spec(library):
         return None
+    return importlib.import_module(name, __name__)
+
+
+def _kernels(device: torch.device) -> Any:
+    """A device's kernels, if they are wanted and work. Triton needs a C compiler, for one."""
+    if device in _chosen:
+        return _chosen[device]
+    try:
+        kernels = _module(device.type) if os.environ.get(_SWITCH, "0") in ("", "0") else None
+        if kernels is not None and device.type == "cuda" and torch.cuda.is_current_stream_capturing():
+            return kernels  # A graph allows no look at a result, so the trial has to wait.
+        trial = torch.full((9,), 2.0, dtype=torch.float32, device=device)
+        if kernels is not None and kernels.supports(trial) and kernels.norms(locate([trial]), 2).item() != 6:
+            raise RuntimeError("a trial kernel gave a wrong result")
+    except Exception as error:
+        warnings.warn(
+            f"clipgrad uses PyTorch's ops on {device}, since its kernels do not work there "
+            f"({type(error).__name__}: {error}). Set {_SWITCH}=1 to choose that without this warning.",
+            stacklevel=2,
+        )
+        kernels = None
+    _chosen[device] = kernels
+    return kernels
 
 
 def _is_dense(tensor: Tensor) -> bool:
@@ -91,5 +117,5 @@ def _kernels_for(grads: list[Tensor]) -> Any:
         or set(map(type, grads)) != {Tensor}
     ):
         return None
-    kernels = _kernels("cpu" if first.is_cpu else first.device.type)
+    kernels = _kernels(first.device)
     return kernels if kernels is not None and kernels.supports(first) else None

@@ -20,7 +20,7 @@ _BLOCK = tl.constexpr(4096)
 _LOW, _HIGH = map(tl.constexpr, SAFE_SUMS)
 _SMALLEST_FACTOR = tl.constexpr(SMALLEST_FACTOR)
 _MAXIMUM = tl.constexpr(0)  # stands for the order infinity
-_WARPS = 8
+_OPTIONS = {"num_warps": 8, "enable_fp_fusion": True}  # Triton 3.9 warns unless it is told the second.
 
 _capability = functools.cache(torch.cuda.get_device_capability)
 _captured: list[Tensor] = []  # a graph copies its tables from these on every replay
@@ -38,15 +38,15 @@ def norms(located: Located, p: float) -> Tensor:
         parts, results = (
             first.new_empty(count, dtype=torch.float64) for count in (len(sizes), located.tensors)
         )
-        _measure_chunks[(len(sizes),)](addresses, sizes, parts, _DTYPES[first.dtype], order, num_warps=_WARPS)
-        _gather_chunks[(located.tensors,)](parts, bounds, results, order)
+        _measure_chunks[(len(sizes),)](addresses, sizes, parts, _DTYPES[first.dtype], order, **_OPTIONS)
+        _gather_chunks[(located.tensors,)](parts, bounds, results, order, enable_fp_fusion=True)
     return results
 
 
 def scale_(located: Located, factor: Tensor) -> None:
     with torch.cuda.device_of(located.first):
         addresses, sizes, _ = _table(located)
-        _scale_chunks[(len(sizes),)](addresses, sizes, factor, _DTYPES[located.first.dtype], num_warps=_WARPS)
+        _scale_chunks[(len(sizes),)](addresses, sizes, factor, _DTYPES[located.first.dtype], **_OPTIONS)
 
 
 def _table(located: Located) -> tuple[Tensor, ...]:

@@ -140,8 +140,10 @@ def _exact_norms(grads: list[Tensor], p: float) -> Tensor:
             for position in alike:
                 parts = [_row_norms(chunk[None], p, scratch) for chunk in _chunks(grads[position], limit)]
                 results.append(p_norm(torch.stack(parts), p))
-    order = torch.tensor(list(itertools.chain(*positions.values()))).argsort()
-    return torch.cat(results)[order.to(first.device, non_blocking=True)]
+    order = np.argsort(list(itertools.chain(*positions.values())))
+    if first.is_cpu:
+        return torch.cat(results)[torch.from_numpy(order)]
+    return torch.stack(list(map(torch.cat(results).unbind().__getitem__, order.tolist())))  # with no upload
 
 
 def _row_norms(block: Tensor, p: float, scratch: Tensor) -> Tensor:

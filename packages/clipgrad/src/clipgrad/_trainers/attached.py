@@ -24,10 +24,13 @@ class Attached(Clipper):
         self._initial_state, self._is_bound = self.state_dict(), False
 
     def bind(self, model: nn.Module) -> None:
-        """Another model, as in a search over hyperparameters, starts a new history."""
+        """Another model starts a new history."""
         if self._is_bound and model is not self.model:
-            self.load_state_dict(self._initial_state)
+            self.restart()
         self.model, self._is_bound = model, True
+
+    def restart(self) -> None:
+        self.load_state_dict(self._initial_state)
 
     def resume(self, state: Mapping[str, Any]) -> None:
         """People change the policy between runs, and could not take its state out of a checkpoint."""
@@ -39,6 +42,10 @@ class Attached(Clipper):
     @torch.no_grad()
     def prepare(self, optimizer: Any, scaler: GradScaler | None, *, stepped_only: bool) -> Verdict:
         """Unscale and clip the gradients, or drop them if the step is to be skipped."""
+        if isinstance(optimizer, torch.optim.LBFGS) and self._judge.skip_policy is not None:
+            raise ValueError(
+                "LBFGS moves the weights between its gradients, so skip_above cannot drop its step"
+            )
         named, stepped = named_tensors(self.model), {id(param): param for param in stepped_by(optimizer)}
         known = set(map(id, named.values()))
         if stepped_only:

@@ -71,6 +71,9 @@ class _Callback:
         if self._norm is not None and not trainer.barebones:
             module.log("grad_norm", self._norm)
 
+    def on_load_checkpoint(self, trainer: Any, *_: Any) -> None:
+        self._clipper.restart()  # `load_state_dict` follows only if the checkpoint has a state.
+
     def state_dict(self) -> dict[str, Any]:
         return self._clipper.state_dict()
 

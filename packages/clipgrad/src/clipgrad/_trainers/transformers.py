@@ -39,6 +39,7 @@ class _Callback:
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         self._clipper.bind(self._trainer.model)
+        self._clipper.restart()  # as the Trainer's own state does
         if saved := state.stateful_callbacks.get(_KEY):
             self._clipper.resume(_map_states(saved, _from_json))
 
