@@ -11,6 +11,7 @@ import nox
 TORCH = "torch==2.13.0"
 PACKAGES = ["clipgrad", "opfuser", "fusedops", "tqtensor"]
 MODEL_LIBRARIES = ["transformers~=5.27.1", "diffusers~=0.44.0", "peft~=0.22.0", "accelerate"]
+TRITON = "triton>=3.6; sys_platform == 'linux'"
 TRAINERS = ["pytorch-lightning~=2.6", "trl~=1.21.0"]
 ROOT = Path(__file__).parent
 # Python and requirements. The oldest are the lower bounds in the packages' pyproject.toml.
@@ -69,7 +70,7 @@ def tests(session, package):
 @nox.session
 def integration(session):
     """Test the four wheels together."""
-    install(session, PACKAGES, "pytest", "pytest-xdist", *TRAINERS, *MODEL_LIBRARIES)
+    install(session, PACKAGES, "pytest", "pytest-xdist", TRITON, *TRAINERS, *MODEL_LIBRARIES)
     pytest(session, "tests-integration")
     # opfuser takes other paths when it finds fusedops.
     pytest(session, "packages/opfuser")

@@ -120,6 +120,7 @@ def hooked(loss, logits):
     "ask",
     [
         hooked,
+        lambda loss, logits: torch.autograd.grad(loss, torch.autograd.graph.get_gradient_edge(logits)),
         lambda loss, logits: (logits.retain_grad(), loss.backward(), logits.grad),
         lambda loss, logits: torch.autograd.grad(loss + logits.mean(), logits),
         lambda loss, logits: (loss.backward(inputs=[logits]), logits.grad),
@@ -146,11 +147,12 @@ def test_ordinary_logits_are_at_hand_and_raw_access_raises():
     assert type(model(**text()).logits) is torch.Tensor
 
 
-@pytest.mark.parametrize("mode", ["float32", "bfloat16", "widened bfloat16", "autocast", "frozen"])
+@pytest.mark.parametrize("mode", ["float32", "bfloat16", "widened bfloat16", "autocast", "frozen", "read"])
 def test_the_peak_never_rises(mode, monkeypatch):
     def step():
         with torch.autocast("cpu", enabled=mode == "autocast"):
-            loss = model(ids, labels=ids).loss
+            loss, logits = model(ids, labels=ids)[:2]
+        loss, logits = loss + (logits.logsumexp(-1).mean() if mode == "read" else 0), None
         loss.backward()
         model.zero_grad()
 
@@ -160,7 +162,7 @@ def test_the_peak_never_rises(mode, monkeypatch):
     config.hidden_size, config.vocab_size, config.num_hidden_layers = 128, 6000, 1
     model = transformers.LlamaForCausalLM(config).to(torch.bfloat16 if "bfloat16" in mode else torch.float32)
     model.lm_head.requires_grad_(mode != "frozen")
-    for tokens in 64, 128, 144, 192, 512:
+    for tokens in 64, 128, 144, 192, 256, 512:
         ids = torch.randint(6000, (1, tokens))
         fusedops.unpatch(model)
         plain = peak_bytes(step)

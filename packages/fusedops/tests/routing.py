@@ -27,17 +27,19 @@ def _interpreted_cast(original):
 
 
 def _interpreted_float8(self, source, kind, rounding):
-    """The interpreter rounds ties away from zero, and loses subnormals and NaN."""
+    """The interpreter loses subnormals and NaN. This rounds twice instead, as Triton 3.6 does on sm_89."""
     from triton.runtime.interpreter import TensorHandle
 
     dtype = torch.float8_e5m2 if kind.scalar.is_fp8e5() else torch.float8_e4m3fn
-    return TensorHandle(torch.tensor(source.data).to(dtype).view(torch.uint8).numpy(), kind.scalar)
+    truncated = (torch.tensor(source.data).view(torch.int32) & -1 << 13).view(torch.float32)
+    return TensorHandle(truncated.to(dtype).view(torch.uint8).numpy(), kind.scalar)
 
 
 @contextlib.contextmanager
 def route_cpu_to(name):
     with contextlib.ExitStack() as stack:
         stack.enter_context(mock.patch.object(_backends, "_device_backend", lambda device_type: name))
+        stack.enter_context(mock.patch.dict(_backends._chosen, clear=True))
         stack.enter_context(mock.patch.dict(PLANS, clear=True))
         if name == "triton":
             from triton.runtime.interpreter import InterpreterBuilder as Builder

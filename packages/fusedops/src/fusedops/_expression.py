@@ -28,6 +28,7 @@ PARTS = {
     "pairs": Part("half", paired=True),
     "complex": Part("all", paired=True),
 }
+FLOAT8 = {"float8_e4m3fn": (3, 7), "float8_e5m2": (2, 15)}  # bits of fraction, and the exponent's bias
 
 
 def _binary(op: str, *, swap: bool = False) -> Callable[[Value, Value | float], Value]:

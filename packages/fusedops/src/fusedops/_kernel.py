@@ -86,8 +86,6 @@ class Kernel:
         program = self._program(named, rows)
 
         def run_reference(args: Sequence[Any]) -> list[Tensor]:
-            results = reference.run(program, self._named(args), rows)
-            # Results may be views of the inputs, and must lie as `empty` promises.
-            return [out.copy_(result) for out, result in zip(self.empty(args), results, strict=True)]
+            return reference.run_in_blocks(program, self._named(args), rows, self.empty(args))
 
         return run_reference

@@ -171,3 +171,5 @@ without_torch_function = torch._C.DisableTorchFunctionSubclass
 without_torch_dispatch = torch._C._DisableTorchDispatch
 # Unlike a comparison of addresses, it takes tensors that have no storage.
 share_storage = torch._C._is_alias_of  # type: ignore[attr-defined]
+# Fails on the device, as PyTorch's own losses do, so that the host need not wait.
+assert_on_device = torch._assert_async

@@ -5,6 +5,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from ._backends import backend
 from ._ops.norm import default_eps, layer_norm, rms_norm
 from ._rows import ArgumentError
 
@@ -17,7 +18,7 @@ class RMSNorm(torch.nn.RMSNorm):
     def forward(self, x: Tensor) -> Tensor:
         if _is_foreign(x):
             return super().forward(x)
-        if may_be_channels_last(x):
+        if may_be_channels_last(x) or _suits_torch(x, self.weight):
             return super().forward(x).to(x.dtype)
         eps = default_eps(x) if self.eps is None else self.eps
         return _normalize(rms_norm, self.normalized_shape, eps, x, self.weight)
@@ -29,6 +30,8 @@ class LayerNorm(torch.nn.LayerNorm):
     def forward(self, input: Tensor) -> Tensor:
         if _is_foreign(input):
             return super().forward(input)
+        if _suits_torch(input, self.weight):
+            return super().forward(input).to(input.dtype)
         return _normalize(layer_norm, self.normalized_shape, self.eps, input, self.weight, self.bias)
 
 
@@ -40,6 +43,12 @@ def may_be_channels_last(x: Tensor) -> bool:
 def _is_foreign(x: object) -> bool:
     """A nested tensor, or a proxy of torch.fx."""
     return not isinstance(x, Tensor) or x.is_nested
+
+
+def _suits_torch(x: Tensor, weight: Tensor | None) -> bool:
+    """Whether there are no kernels, and PyTorch's own op takes these as they are."""
+    is_plain = not torch.compiler.is_compiling() and type(x) is Tensor
+    return is_plain and backend(x) == "torch" and (weight is None or weight.dtype == x.dtype)
 
 
 def _normalize(

@@ -5,6 +5,8 @@ from __future__ import annotations
 import functools
 import importlib
 import importlib.util
+import os
+import warnings
 from collections.abc import Callable, Sequence
 from typing import Protocol, cast
 
@@ -16,6 +18,7 @@ from .._program import Expansions, Program
 
 Launch = Callable[[list[Tensor]], None]
 
+_SWITCH = "FUSEDOPS_DISABLE_KERNELS"
 _MODULES = {"numba": ".cpu", "triton": ".gpu"}
 _KERNEL_DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.complex64, torch.int64, torch.int32)
 
@@ -26,6 +29,9 @@ class Backend(Protocol):
     EXPANSIONS: Expansions
 
     def __hash__(self) -> int: ...
+    def try_out(self, device: torch.device) -> None:
+        """Raise if kernels do not work on this device."""
+
     def supports(self, tensor: Tensor) -> bool: ...
     def tile(self, program: Program, grid: Grid) -> Grid: ...
     def launcher(self, name: str, program: Program, grid: Grid, options: list[float]) -> Launch: ...
@@ -33,7 +39,6 @@ class Backend(Protocol):
         """A copy from a source whose columns lie `apart`, if there is a quicker one than PyTorch's."""
 
 
-@functools.cache
 def _device_backend(device_type: str) -> str:
     if device_type == "cuda" and importlib.util.find_spec("triton"):
         return "triton"
@@ -45,13 +50,36 @@ def _load(name: str) -> Backend:
     return cast(Backend, importlib.import_module(_MODULES[name], __name__))
 
 
+_chosen: dict[torch.device, str] = {}
+
+
+def _choose(device: torch.device) -> str:
+    """A device's kernels, if they are wanted and work. Triton needs a C compiler, for one."""
+    name = "torch" if os.environ.get(_SWITCH, "0") not in ("", "0") else _device_backend(device.type)
+    if device.type == "cuda" and name != "torch" and torch.cuda.is_current_stream_capturing():
+        return name  # A graph allows no look at a result, so the trial has to wait.
+    try:
+        if name != "torch":
+            _load(name).try_out(device)
+    except Exception as error:
+        reason = f"{type(error).__name__}: {error}".strip()
+        warnings.warn(
+            f"fusedops uses PyTorch's ops on {device}, since its {name} kernels do not work there "
+            f"({reason}). Set {_SWITCH}=1 to choose that without this warning.",
+            stacklevel=2,
+        )
+        name = "torch"
+    _chosen[device] = name
+    return name
+
+
 def backend(x: Tensor) -> str:
     """Name the back end that ops on `x` run on: "numba", "triton", or "torch" for PyTorch's own ops.
 
     >>> backend(torch.ones(3)), backend(torch.ones(3, dtype=torch.float64))
     ('numba', 'torch')
     """
-    name = _device_backend("cpu" if x.is_cpu else x.device.type)
+    name = _chosen.get(x.device) or _choose(x.device)
     return name if name != "torch" and x.dtype in _KERNEL_DTYPES and _load(name).supports(x) else "torch"
 
 

@@ -57,6 +57,10 @@ _CONVERTS_FLOAT16 = "+f16c" in _FEATURES or platform.machine().lower() in ("arm6
 LANES = 32 if "+avx512bw" in _FEATURES else 16  # one register of 16-bit numbers
 
 
+def try_out(device: torch.device) -> None:
+    _task_function()  # Every launch needs it, and a trial kernel would add a third to the first call.
+
+
 def supports(tensor: Tensor) -> bool:
     return tensor.dtype != torch.float16 or _CONVERTS_FLOAT16
 

@@ -7,15 +7,16 @@ import hashlib
 import linecache
 import math
 import re
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import torch
 import triton
 from torch import Tensor
 
-from .._expression import Value, apply, exp, where
+from .._expression import Address, Value, apply, exp, load, where
 from .._grid import Grid
-from .._program import Program
+from .._program import Program, Result, flatten
 from . import Launch, elementary
 from .triton_source import Blocks, TritonSource
 
@@ -40,9 +41,30 @@ _LOOP_WIDTH = 4096
 _SUMMING_TASKS = 1024  # several for each of a large GPU's multiprocessors
 
 
+def try_out(device: torch.device) -> None:
+    def trial() -> bool:
+        x = load(Address("x", "float32", "all"))
+        program = flatten(
+            [Result(Address("y", "float32", "all"), x * x.sum())], has_rest=False, expansions={}
+        )
+        grid = tile(program, Grid([3], [[16], [16]], [0, 0], 16, 0, 1))
+        numbers = torch.arange(48, dtype=torch.float32, device=device).view(3, 16)
+        launcher("trial", program, grid, [])([numbers, result := torch.zeros_like(numbers)])
+        return torch.equal(result, numbers * numbers.sum(1, keepdim=True))
+
+    # A new thread has none of the caller's modes, such as fake tensors.
+    with ThreadPoolExecutor(1) as thread:
+        if _is_recent(device) and not thread.submit(trial).result():
+            raise RuntimeError("a trial kernel gave a wrong result")
+
+
 def supports(tensor: Tensor) -> bool:
-    # Triton needs Ampere or later on NVIDIA.
-    return not tensor.is_cuda or bool(torch.version.hip) or _capability(tensor.device) >= (8, 0)
+    return _is_recent(tensor.device)
+
+
+def _is_recent(device: torch.device) -> bool:
+    """Triton needs Ampere or later on NVIDIA."""
+    return device.type != "cuda" or bool(torch.version.hip) or _capability(device) >= (8, 0)
 
 
 _capability = functools.cache(torch.cuda.get_device_capability)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import math
 from collections.abc import Callable
 from typing import Any
@@ -20,6 +21,52 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "sum": lambda x: x.sum(-1, keepdim=True),
     "max": lambda x: x.amax(-1, keepdim=True).detach(),
 }
+
+
+# Elements at a time, which bound the temporaries. Fewer would leave an accelerator waiting for launches.
+_CPU_BLOCK, _DEVICE_BLOCK = 1 << 17, 1 << 20
+
+
+def run_in_blocks(program: Program, args: Arguments, rows: Rows, outputs: list[Tensor]) -> list[Tensor]:
+    """Fill `outputs`, without holding any step's values for all the rows at once."""
+    args.check_storage(program.inputs)
+    tensors = args.tensors()
+    first, rank = next(iter(tensors.values())), len(rows.shape)
+    blocks = math.prod(rows.shape) // (_CPU_BLOCK if first.is_cpu else _DEVICE_BLOCK)
+    dims = [dim for dim in range(rank if rows.elementwise else rank - 1) if rows.shape[dim] > 1]
+    if blocks < 2 or not dims:
+        return [out.copy_(result) for out, result in zip(outputs, run(program, args, rows), strict=True)]
+
+    dim = next((dim for dim in dims if rows.shape[dim] >= blocks), max(dims, key=rows.shape.__getitem__))
+    size, step = rows.shape[dim], -(-rows.shape[dim] // blocks)
+
+    def is_cut(name: str, tensor: Tensor) -> bool:
+        return rows.padded(name, tensor.shape, 1)[dim] == size
+
+    def cut(name: str, tensor: Tensor, start: int) -> Tensor:
+        own_dim = dim - rank + (name in rows.per_row)
+        return tensor.narrow(own_dim, start, min(step, size - start)) if is_cut(name, tensor) else tensor
+
+    # An output that lacks the dimension is a sum over it.
+    sum_dtype = torch.float64 if first.is_cpu or first.is_cuda else compute_dtype(*tensors.values())
+    totals = {
+        name: out if is_cut(name, out) else torch.zeros_like(out, dtype=sum_dtype)
+        for name, out in zip(rows.outputs, outputs, strict=True)
+    }
+    for start in range(0, size, step):
+        targets = {name: cut(name, total, start) for name, total in totals.items()}
+        block = dataclasses.replace(
+            rows,
+            shape=(*rows.shape[:dim], min(step, size - start), *rows.shape[dim + 1 :]),
+            outputs={name: (tuple(target.shape), target.dtype) for name, target in targets.items()},
+        )
+        operands = Arguments(args.op, args | {name: cut(name, t, start) for name, t in tensors.items()})
+        results = run_in_blocks(program, operands, block, [torch.empty_like(t) for t in targets.values()])
+        for (name, target), result in zip(targets.items(), results, strict=True):
+            (target.copy_ if is_cut(name, totals[name]) else target.add_)(result)
+    return [
+        out if out is total else out.copy_(total) for out, total in zip(outputs, totals.values(), strict=True)
+    ]
 
 
 def run(program: Program, args: Arguments, rows: Rows) -> list[Tensor]:

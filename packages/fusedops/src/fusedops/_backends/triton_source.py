@@ -7,7 +7,7 @@ import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from .._expression import PARTS, Address
+from .._expression import FLOAT8, PARTS, Address
 from .._grid import Grid
 from .._program import Program, Step, Store, Sweep
 
@@ -173,6 +173,8 @@ class TritonSource:
     def store(self, store: Store) -> None:
         address, value = store.address, self.value(store.step)
         rows = f"{address.name}_rows"
+        if address.dtype in FLOAT8:
+            value = self.on_float8_grid(value, *FLOAT8[address.dtype])
         if store.accumulate:
             live = "live[:, :, None]" if PARTS[address.part or "all"].paired else "live"
             share = f"tl.where({live}, {value}, 0.0)"
@@ -186,6 +188,13 @@ class TritonSource:
             self.line(f"tl.store({rows} + {offsets}, {block}, live & {exists})")
         else:
             self.line(f"tl.store({rows}, {value}, live)")
+
+    def on_float8_grid(self, value: str, fraction: int, bias: int) -> str:
+        """Leave the cast nothing to round: on sm_89, Triton 3.6 would first truncate to float16."""
+        power = f"({value}.to(tl.int32, bitcast=True) & 0x7F800000).to(tl.float32, bitcast=True)"
+        # Beside this number, a float32's last place is one step of the format.
+        self.line(f"magic = tl.maximum({power}, {2.0 ** (1 - bias)}) * {1.5 * 2 ** (23 - fraction)}")
+        return f"({value} + magic - magic)"
 
     def write_sum(self, store: Store, block: str) -> None:
         name = store.address.name

@@ -8,11 +8,12 @@ from typing import Any
 from llvmlite import ir
 from numba.core import cgutils
 
+from .._expression import FLOAT8
+
 I8, I16, I32, I64 = (ir.IntType(bits) for bits in (8, 16, 32, 64))
 F16, F32, F64 = ir.HalfType(), ir.FloatType(), ir.DoubleType()
 
 STORED = {"float32": F32, "complex64": F32, "bfloat16": I16, "float16": F16, "int64": I64, "int32": I32}
-FLOAT8 = {"float8_e4m3fn": (3, 7), "float8_e5m2": (2, 15)}  # bits of fraction, and the exponent's bias
 STORED |= dict.fromkeys(FLOAT8, I8)
 
 

@@ -12,6 +12,7 @@ from .._expression import WIDTH, Value, exp, log, tanh, where
 from .._op import Op
 from .._rows import ArgumentError, Arguments, Rows, compute_dtype
 from .._sharded import replicated
+from .._torch_private import assert_on_device
 
 Reduction = Literal["mean", "sum", "none"]
 
@@ -83,8 +84,12 @@ def check_options(args: Arguments) -> None:
         raise args.error(f"z_loss is {args['z_loss']}, but must be finite and not negative")
 
 
+def wrong_targets(target: Tensor, ignore_index: int, classes: int) -> Tensor:
+    return (target.clamp(0, classes - 1) != target) & (target != ignore_index)
+
+
 def check_targets(op: str, target: Tensor, ignore_index: int, classes: int) -> None:
-    wrong = target[((target < 0) | (target >= classes)) & (target != ignore_index)]
+    wrong = target[wrong_targets(target, ignore_index, classes)]
     if len(wrong):
         raise ArgumentError(
             f"fusedops.{op}: target holds {wrong[0].item()}, which is neither one of the {classes} classes"
@@ -130,8 +135,10 @@ def _backward(
 
 
 def _verify(outputs: list[Tensor], logits: Tensor, target: Tensor, ignore_index: int, *_: Any) -> None:
-    # The kernel marks a target out of range with NaN, which is cheaper to look for.
-    if not is_capturing(outputs[0]) and math.isnan(outputs[0].sum().item()):
+    if not (target.is_cpu or target.is_mps):  # Only those lack an assertion that the host need not wait for.
+        is_valid = ~wrong_targets(target, ignore_index, logits.shape[-1]).any()
+        assert_on_device(is_valid, "fusedops.cross_entropy: a target is neither a class nor ignore_index")
+    elif math.isnan(outputs[0].sum().item()):  # The kernel marks a wrong target so, which is cheaper to find.
         check_targets("cross_entropy", target, ignore_index, logits.shape[-1])
 
 

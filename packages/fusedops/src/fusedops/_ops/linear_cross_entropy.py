@@ -34,6 +34,7 @@ from .cross_entropy import (
     cross_entropy,
     is_capturing,
     reduced,
+    wrong_targets,
 )
 
 _NAME = "linear_cross_entropy"
@@ -147,9 +148,23 @@ def _onednn_in_runs(left: Tensor, right: Tensor) -> Tensor:
     return functools.reduce(Tensor.add_, parts)
 
 
+@functools.cache
+def _adds_into_float32(device: torch.device, dtype: torch.dtype) -> bool:
+    """Whether one op adds a 16-bit product to float32. cuBLAS can, but not every PyTorch lets it."""
+    total, factor = (torch.zeros(16, 16, dtype=each, device=device) for each in (torch.float32, dtype))
+    try:
+        torch.addmm(total, factor, factor, out_dtype=total.dtype, out=total)
+    except RuntimeError:
+        return False
+    return True
+
+
 def _add_product_(total: Tensor, left: Tensor, right: Tensor, on_onednn: bool) -> None:
     if total.dtype == left.dtype and not on_onednn:
         total.addmm_(left, right)
+        return
+    if not total.is_cpu and _adds_into_float32(total.device, left.dtype):
+        torch.addmm(total, left, right, out_dtype=total.dtype, out=total)
         return
     step = 1024 if total.is_cpu else max(total.shape[0] // 16, 1024)  # a CPU's block should stay in cache
     for rows, block in zip(total.split(step), left.split(step), strict=True):
@@ -163,6 +178,18 @@ def _add_product_(total: Tensor, left: Tensor, right: Tensor, on_onednn: bool) -
             rows.add_(part)
 
 
+def _counted_rows(target: Tensor, counted: Tensor, ignore_index: int, classes: int) -> Tensor:
+    """Their indices. This is a call's one wait for the device, so it checks the targets too."""
+    count = len(target)
+    if not is_capturing(target):
+        count, wrong = torch.stack([counted, wrong_targets(target, ignore_index, classes)]).sum(1).tolist()
+        if wrong:
+            check_targets(_NAME, target, ignore_index, classes)
+    if count == len(target):
+        return torch.arange(count, device=target.device)
+    return counted.to(torch.uint8).argsort(descending=True, stable=True)[:count]
+
+
 def _sweep(args: Arguments, needs: Sequence[bool], grad_loss: Tensor | None = None) -> list[Tensor]:
     """The loss, and the gradients that follow from `grad_loss`, which is 1 unless given."""
     (narrow, wide), (classes, width) = _dtypes(args), args["weight"].shape
@@ -171,11 +198,7 @@ def _sweep(args: Arguments, needs: Sequence[bool], grad_loss: Tensor | None = No
     loss, grad_x, grad_weight, grad_bias = (advise_huge_pages(each).zero_() for each in _buffers(args, needs))
 
     counted = target != args["ignore_index"]
-    if is_capturing(x):
-        rows = torch.arange(len(target), device=x.device)
-    else:
-        check_targets(_NAME, target, args["ignore_index"], classes)
-        rows = counted.nonzero().flatten()
+    rows = _counted_rows(target, counted, args["ignore_index"], classes)
     divisor = counted.sum() if args["reduction"] == "mean" else 1
     losses = loss.view(-1) if args["reduction"] == "none" else loss.new_zeros(len(target))
     row_grads = (loss.new_ones(()) if grad_loss is None else grad_loss.to(wide).flatten()) / divisor
@@ -186,8 +209,8 @@ def _sweep(args: Arguments, needs: Sequence[bool], grad_loss: Tensor | None = No
     all_on_onednn = on_onednn and onednn_beats_blas() and len(rows) * weight.numel() >= _MIN_ONEDNN_WORK
     scratch = advise_huge_pages(weight.new_empty(len(chunks[0]) if chunks and not on_onednn else 0, classes))
     options = [*(args[name] for name in _OPTIONS), needs[2]]
-    # A float32 sum over thousands of chunks would drift. Apple's devices have no float64.
-    bias_sum = grad_bias if x.is_mps else grad_bias.double()
+    # A float32 sum over thousands of chunks would drift. Other devices may have no float64.
+    bias_sum = grad_bias.double() if x.is_cpu or x.is_cuda else grad_bias
     start = 0
     for chunk in chunks:
         count = len(chunk)
@@ -278,7 +301,8 @@ def _differentiate(ctx: Any, grad_loss: Tensor | None, *_: None) -> tuple[Tensor
         )
         # The weight's gradient is too large to copy, so it is handed over, and a later pass makes a new one.
         ctx.is_spent = type(grad_weight) is Tensor and not torch.compiler.is_compiling()
-        scaled = [grad.data.mul_(grad_loss) if ctx.is_spent else grad * grad_loss for grad in early]
+        scale = grad_loss if grad_loss.is_cpu else grad_loss[None]  # A device rounds a 0-d one to 16 bits.
+        scaled = [grad.data.mul_(scale) if ctx.is_spent else grad * scale for grad in early]
         grads = _gradients(scaled, Arguments(_NAME, dict(zip(_OPERANDS, tensors, strict=False))), needs)
     else:
         grads = _BACKWARD(grad_loss, *tensors, *ctx.options, needs)

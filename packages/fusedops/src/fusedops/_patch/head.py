@@ -94,4 +94,8 @@ def saves_memory(tokens: int, weight: Tensor, dtype: torch.dtype) -> bool:
     classes, width = weight.shape
     copies = (tokens + classes) * width * dtype.itemsize
     ordinary = 3 * tokens * classes * 4  # float32 log-probabilities, their gradient and that of the logits
-    return min(tokens, classes) >= width and copies + peak_bytes(tokens, weight, dtype) <= ordinary
+    # Logits that are read too leave float32 only a third of that to save, against a copy and a gradient.
+    return (
+        min(tokens, classes) >= width * dtype.itemsize // 2
+        and copies + peak_bytes(tokens, weight, dtype) <= ordinary
+    )

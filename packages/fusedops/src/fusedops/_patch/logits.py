@@ -38,6 +38,7 @@ _READERS = {
     *(Tensor.__array__, Tensor.__dlpack__, Tensor.__repr__, Tensor.__reduce_ex__, Tensor.__deepcopy__),
     *(Tensor.detach, torch.detach, Tensor.data.__get__),  # type: ignore[attr-defined]
 }
+_EDGE = Tensor.output_nr.__get__  # type: ignore[attr-defined]  # `get_gradient_edge` reads it
 # These change what the tensor itself points at.
 _REBINDERS = {Tensor.data.__set__, Tensor.share_memory_}  # type: ignore[attr-defined]
 
@@ -119,7 +120,9 @@ class Logits(Tensor):
                 return function(_plain(args[0]).detach(), *args[1:], **kwargs)
             if function is torch.autograd.grad:
                 _watch(args[1])
-            elif function is Tensor.register_hook and not only_moves_tensors(*args[1:]):
+            elif function == _EDGE or (
+                function is Tensor.register_hook and not only_moves_tensors(*args[1:])
+            ):
                 _watch(args[:1])
             elif function in _REBINDERS:
                 _give_memory(args[0])

@@ -19,6 +19,8 @@ Probe = Callable[[Any], dict[str, Any]]
 
 # On fewer elements, a kernel's Python costs more than a few of PyTorch's ops.
 SMALL = 1 << 15
+# A GPU passes over so many times more in the time of a launch: 32 MB of traffic in about 10 microseconds.
+_GPU_FACTOR = 256
 
 
 @dataclass(frozen=True)
@@ -79,7 +81,11 @@ def is_same_forward(a: Forward, b: Forward) -> bool:
 
 def _suits(x: Tensor, any_size: bool) -> bool:
     is_dense = x.layout == torch.strided and not x.is_nested and x.is_floating_point() and x.dim() > 0
-    return is_dense and (any_size or x.numel() >= SMALL) and backend(x) != "torch"
+    return (
+        is_dense
+        and (any_size or x.numel() >= SMALL * (1 if x.is_cpu else _GPU_FACTOR))
+        and backend(x) != "torch"
+    )
 
 
 def install(module: nn.Module, forward: Forward) -> None:
