@@ -100,10 +100,15 @@ def add_product(owned: Tensor, left: Tensor, right: Tensor) -> Tensor:
 
 @cache
 def accumulates_in_float32(device: torch.device) -> bool:
-    """Whether `addmm` takes 16-bit matrices with `out_dtype=torch.float32` there."""
-    return (
-        device.type == "cuda" and not torch.version.hip and torch.cuda.get_device_capability(device)[0] >= 8
-    )
+    """Whether `addmm` adds 16-bit matrices to float32 there. cuBLAS can, but not every PyTorch lets it."""
+    if device.type != "cuda" or torch.version.hip or torch.cuda.get_device_capability(device)[0] < 8:
+        return False
+    total = torch.zeros(16, 16, dtype=torch.float32, device=device)
+    try:
+        torch.addmm(total, total.bfloat16(), total.bfloat16(), out_dtype=torch.float32, out=total)
+    except RuntimeError:
+        return False
+    return True
 
 
 def route(left: Tensor, right: Tensor) -> Route:
