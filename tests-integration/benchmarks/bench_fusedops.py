@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from timer import Race, compiled, peak_bytes
 
 import fusedops
-from fusedops._memory import advise_huge_pages
+from fusedops._runtime.memory import advise_huge_pages
 
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
 SIZES = {"large": (7200, 4608), "medium": (256, 3072), "small": (4, 3072)}

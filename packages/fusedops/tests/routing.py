@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from fusedops import _backends
-from fusedops._kernel import PLANS
+from fusedops._runtime.kernel import PLANS
 
 
 def _interpreted_cast(original):

@@ -44,13 +44,16 @@ def needs_dispatcher(tensors: Sequence[torch.Tensor | None]) -> bool:
 
     If none has, an op can skip the dispatcher, which costs as much as a kernel on a few rows.
     """
+    return are_special(tensors) or _has_function_mode() or _is_profiling()
+
+
+def are_special(tensors: Sequence[torch.Tensor | None]) -> bool:
+    """Whether a kernel that read these tensors' memory would go round a dispatch mode, transform or tracer."""
     bits = _keys_of_thread().raw_repr()
     for tensor in tensors:
         if tensor is not None:
             bits |= _keys_of(tensor).raw_repr()
-    return (
-        bool(bits & _OTHER_KEYS) or forward_ad._current_level >= 0 or _has_function_mode() or _is_profiling()
-    )
+    return bool(bits & _OTHER_KEYS) or forward_ad._current_level >= 0
 
 
 def below_autograd(op: Any, keys: DispatchKeySet, args: tuple[Any, ...]) -> Any:

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from ._backends import backend
+from ._compiler.rows import ArgumentError
 from ._ops.norm import default_eps, layer_norm, rms_norm
-from ._rows import ArgumentError
 
 __all__ = ["LayerNorm", "RMSNorm"]
 

@@ -13,14 +13,22 @@ from typing import Protocol, cast
 import torch
 from torch import Tensor
 
-from .._grid import Grid
-from .._program import Expansions, Program
+from .._compiler.program import Expansions, Program
+from .grid import Grid
 
 Launch = Callable[[list[Tensor]], None]
 
 _SWITCH = "FUSEDOPS_DISABLE_KERNELS"
 _MODULES = {"numba": ".cpu", "triton": ".gpu"}
-_KERNEL_DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.complex64, torch.int64, torch.int32)
+_KERNEL_DTYPES = (
+    torch.float32,
+    torch.bfloat16,
+    torch.float16,
+    torch.complex64,
+    torch.int64,
+    torch.int32,
+    torch.bool,
+)
 
 
 class Backend(Protocol):

@@ -25,9 +25,9 @@ from numba.core.registry import cpu_target
 from numba.extending import intrinsic
 from torch import Tensor
 
-from .._grid import Grid
-from .._program import Program
+from .._compiler.program import Program
 from . import Launch, elementary
+from .grid import Grid
 from .simd import RowLoop
 from .transposition import Transposition
 

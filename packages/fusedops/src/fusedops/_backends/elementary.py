@@ -6,8 +6,8 @@ The coefficients are weighted minimax fits, highest power first.
 import math
 from collections.abc import Sequence
 
-from .._expression import Value, apply, as_value, copysign, exp, where
-from .._program import Expansions
+from .._compiler.expression import Value, apply, as_value, copysign, exp, where
+from .._compiler.program import Expansions
 
 # (e^r - 1) / r for |r| <= ln(2) / 2
 _EXP = (0.00138436537, 0.0083741555, 0.0416680016, 0.166664317, 0.49999994, 1.0)

@@ -14,10 +14,10 @@ import torch
 import triton
 from torch import Tensor
 
-from .._expression import Address, Value, apply, exp, load, where
-from .._grid import Grid
-from .._program import Program, Result, flatten
+from .._compiler.expression import ALL, Address, Value, apply, exp, load, where
+from .._compiler.program import Program, Result, flatten
 from . import Launch, elementary
+from .grid import Grid
 from .triton_source import Blocks, TritonSource
 
 
@@ -43,10 +43,8 @@ _SUMMING_TASKS = 1024  # several for each of a large GPU's multiprocessors
 
 def try_out(device: torch.device) -> None:
     def trial() -> bool:
-        x = load(Address("x", "float32", "all"))
-        program = flatten(
-            [Result(Address("y", "float32", "all"), x * x.sum())], has_rest=False, expansions={}
-        )
+        x = load(Address("x", "float32", ALL))
+        program = flatten([Result(Address("y", "float32", ALL), x * x.sum())], has_rest=False, expansions={})
         grid = tile(program, Grid([3], [[16], [16]], [0, 0], 16, 0, 1))
         numbers = torch.arange(48, dtype=torch.float32, device=device).view(3, 16)
         launcher("trial", program, grid, [])([numbers, result := torch.zeros_like(numbers)])
@@ -71,7 +69,7 @@ _capability = functools.cache(torch.cuda.get_device_capability)
 
 
 def _blocks(program: Program, grid: Grid) -> Blocks:
-    widths = {"all": grid.width, "half": grid.half, "rest": grid.width - 2 * grid.half}
+    widths = program.widths(grid.width, grid.half)
     used = {step.domain for step in program.steps}
     columns = {domain: triton.next_power_of_2(width) for domain, width in widths.items() if domain in used}
     looped = not program.is_elementwise and grid.width > _RESIDENT_WIDTH // (2 if program.accumulates else 1)

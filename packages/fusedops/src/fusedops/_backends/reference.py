@@ -10,10 +10,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._expression import Address
-from .._program import Program, Step
-from .._rows import Arguments, Rows, compute_dtype
-from .._trace import OUTPUT
+from .._compiler.expression import ALL, COMPLEX, Address
+from .._compiler.program import Program, Step
+from .._compiler.rows import Arguments, Rows, compute_dtype
+from .._compiler.signature import OUTPUT
 
 _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "pair": lambda first, second: (first, second),
@@ -76,17 +76,18 @@ def run(program: Program, args: Arguments, rows: Rows) -> list[Tensor]:
     device = tensors[0].device
     shape = rows.padded("", rows.shape, 1)
     width, half = shape[-1], rows.half
-    widths = {None: 1, "all": width, "half": half, "rest": width - 2 * half}
+    widths = program.widths(width, half)
 
     def load(address: Address) -> Any:
         tensor = args[address.name]
         tensor = tensor.reshape(rows.padded(address.name, tensor.shape, 1))
         if tensor.is_complex():
             return tensor.real, tensor.imag
-        if address.part == "pairs":
-            return tensor[..., 0 : 2 * half : 2].to(dtype), tensor[..., 1 : 2 * half : 2].to(dtype)
-        cuts = {"low": (0, half), "high": (half, half), "rest": (2 * half, width - 2 * half)}
-        tensor = tensor.narrow(-1, *cuts[address.part]) if address.part in cuts else tensor
+        if (part := address.part) and part != ALL:
+            start, count = part.offset + part.halves_before * half, widths[part.domain]
+            tensor = tensor.narrow(-1, start, count * (1 + part.paired))
+            if part.paired:
+                return tensor[..., 0::2].to(dtype), tensor[..., 1::2].to(dtype)
         return tensor.to(dtype) if tensor.is_floating_point() else tensor
 
     def evaluate(step: Step, *operands: Any) -> Any:
@@ -99,7 +100,7 @@ def run(program: Program, args: Arguments, rows: Rows) -> list[Tensor]:
             case "spread" if isinstance(operands[0], tuple):
                 return operands[0]
             case "spread":
-                return operands[0].expand(*shape[:-1], widths[step.domain])
+                return operands[0].expand(*shape[:-1], widths.get(step.domain or "", 1))
             case "member":
                 return operands[0][step.attr]
             case "round":
@@ -125,7 +126,9 @@ def run(program: Program, args: Arguments, rows: Rows) -> list[Tensor]:
     for name, (own_shape, own_dtype) in rows.outputs.items():
         pieces = [
             _columns(
-                values[store.step], store.address, (*shape[:-1], widths[program.steps[store.step].domain])
+                values[store.step],
+                store.address,
+                (*shape[:-1], widths.get(program.steps[store.step].domain or "", 1)),
             )
             for store in program.stores
             if store.address.name == OUTPUT + name
@@ -139,6 +142,6 @@ def _columns(value: Any, address: Address, shape: tuple[int, ...]) -> Tensor:
     if not isinstance(value, tuple):
         return value.expand(shape)
     members = [member.expand(shape) for member in value]
-    if address.part == "complex":
+    if address.part == COMPLEX:
         return torch.complex(*members)
     return torch.stack(members, -1).reshape(*shape[:-1], 2 * shape[-1])

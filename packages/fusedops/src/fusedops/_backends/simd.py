@@ -14,8 +14,8 @@ from typing import Any
 from llvmlite import ir
 from numba.core import cgutils
 
-from .._expression import PARTS, Address
-from .._program import Program, Step, Store, Sweep
+from .._compiler.expression import Address
+from .._compiler.program import Program, Step, Store, Sweep
 from .vectors import F32, F64, I8, I32, I64, STORED, Vectors, constant, filled
 
 _BLOCK_VECTORS = 16  # summed in float32
@@ -37,9 +37,10 @@ class RowLoop(Vectors):
             "all": (start, self.width),
             "half": (I64(0), self.half),
             "rest": (I64(0), builder.sub(self.width, builder.shl(self.half, I64(1)))),
+            **{domain: (I64(0), I64(width)) for domain, width in program.fixed_widths.items()},
         }
         # In these domains a vector holds its even columns and then its odd ones, which suits bfloat16.
-        parts = [(PARTS[a.part], a.dtype) for a in program.addresses if a.part]
+        parts = [(a.part, a.dtype) for a in program.addresses if a.part]
         self.unzipped = {part.domain for part, dtype in parts if dtype == "bfloat16"}
         self.unzipped -= {part.domain for part, _ in parts if part.paired}
 
@@ -242,11 +243,10 @@ class RowLoop(Vectors):
         b, element = self.b, STORED[address.dtype]
         pointer = b.bitcast((rows or self.rows)[address.name], element.as_pointer())
         count, length = 2 if address.dtype == "complex64" else 1, None
-        if address.part:
-            part = PARTS[address.part]
+        if part := address.part:
             group = 2 if part.paired else 1
             offset = b.add(b.mul(self.column, I64(group)), b.mul(self.half, I64(part.halves_before)))
-            pointer, count = b.gep(pointer, [offset]), group * self.lanes
+            pointer, count = b.gep(pointer, [b.add(offset, I64(part.offset))]), group * self.lanes
             length = self.left and b.mul(self.left, I32(group))
         return b.bitcast(pointer, ir.VectorType(element, count).as_pointer()), length
 
@@ -256,9 +256,9 @@ class RowLoop(Vectors):
             if dtype == "complex64":
                 return tuple(map(self.broadcast, self.halves(stored)))
             return self.broadcast(self.widen(stored, dtype))
-        if PARTS[address.part].paired:
+        if address.part.paired:
             return self.unzip(stored, dtype)
-        if PARTS[address.part].domain in self.unzipped:
+        if address.part.domain in self.unzipped:
             return self.concatenate(*self.unzip(stored, dtype))
         return self.widen(stored, dtype)
 
@@ -266,9 +266,9 @@ class RowLoop(Vectors):
         value, (_, dtype, part) = self.value(store.step), store.address
         if part is None:
             stored = self.pick(self.narrow(value, dtype), [0])
-        elif PARTS[part].paired:
+        elif part.paired:
             stored = self.zip(value[0], value[1], dtype)
-        elif PARTS[part].domain in self.unzipped:
+        elif part.domain in self.unzipped:
             stored = self.zip(*self.halves(value), dtype)
         else:
             stored = self.narrow(value, dtype)

@@ -7,9 +7,9 @@ import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from .._expression import FLOAT8, PARTS, Address
-from .._grid import Grid
-from .._program import Program, Step, Store, Sweep
+from .._compiler.expression import ALL, FLOAT8, Address
+from .._compiler.program import Program, Step, Store, Sweep
+from .grid import Grid
 
 _TEMPLATES = {
     "add": "{} + {}",
@@ -19,6 +19,14 @@ _TEMPLATES = {
     "lt": "{} < {}",
     "le": "{} <= {}",
     "neg": "{} * -1.0",
+    "eq": "{} == {}",
+    "floor": "tl.floor({})",
+    "significand": "({}.to(tl.int32, bitcast=True) & 0x7FFFFF | 0x3F800000).to(tl.float32, bitcast=True)",
+    "binade": "({}.to(tl.int32, bitcast=True) >> 23 & 255).to(tl.float32) - 127.0",
+    "detach": "{}",
+    "sin": "tl.sin({})",
+    "cos": "tl.cos({})",
+    "to_float": "{}.to(tl.float32)",
     "abs": "tl.abs({})",
     "sqrt": "tl.sqrt_rn({})",
     "exp2": "tl.exp2({})",
@@ -115,6 +123,8 @@ class TritonSource:
         if grid.half:
             self.line(f"half_width = {self.integer('half', grid.half, multiple)}")
             self.line("rest_width = all_width - 2 * half_width")
+        for domain, width in self.program.fixed_widths.items():
+            self.line(f"{domain}_width = {width}")
 
     def locate_rows(self) -> None:
         grid = self.grid
@@ -139,16 +149,16 @@ class TritonSource:
         self.line(f"{domain}_pairs = 2 * {start} + tl.arange(0, {2 * columns})[None, :]")
 
     def shape(self, address: Address, rows: int) -> list[int]:
-        part = PARTS[address.part or "all"]
+        part = address.part or ALL
         return [rows, self.blocks.columns[part.domain] if address.part else 1, *([2] if part.paired else [])]
 
     def columns(self, address: Address) -> tuple[str, str]:
         """A block's offsets within its rows, and which of them exist."""
         assert address.part
-        domain, halves_before, paired = PARTS[address.part]
+        domain, halves_before, paired, offset = address.part
+        skip = f"{halves_before} * half_width + " if halves_before else f"{offset} + " if offset else ""
         if paired:
-            return f"{domain}_pairs", f"({domain}_pairs < 2 * {domain}_width)"
-        skip = f"{halves_before} * half_width + " if halves_before else ""
+            return f"{skip}{domain}_pairs", f"({domain}_pairs < 2 * {domain}_width)"
         return f"{skip}{domain}_columns", f"({domain}_columns < {domain}_width)"
 
     # Memory
@@ -162,9 +172,9 @@ class TritonSource:
         else:
             offsets, exists = self.columns(address)
             loaded = f"tl.load({rows} + {offsets}, live & {exists})"
-            if PARTS[address.part].paired:
+            if address.part.paired:
                 loaded = f"tl.reshape({loaded}, {self.shape(address, self.blocks.rows)})"
-        return loaded if address.dtype.startswith("int") else f"{loaded}.to(tl.float32)"
+        return loaded if address.dtype in ("int64", "int32") else f"{loaded}.to(tl.float32)"
 
     def flat(self, address: Address, value: str, rows: int) -> str:
         shape = self.shape(address, rows)
@@ -176,7 +186,7 @@ class TritonSource:
         if address.dtype in FLOAT8:
             value = self.on_float8_grid(value, *FLOAT8[address.dtype])
         if store.accumulate:
-            live = "live[:, :, None]" if PARTS[address.part or "all"].paired else "live"
+            live = "live[:, :, None]" if (address.part or ALL).paired else "live"
             share = f"tl.where({live}, {value}, 0.0)"
             if self.blocks.looped:
                 self.write_sum(store, share)

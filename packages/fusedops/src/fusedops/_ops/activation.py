@@ -4,15 +4,13 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from typing import Any, Literal
+from typing import Literal
 
-import torch
 from torch import Tensor
 
-from .._expression import Value, exp, join, normal_cdf, sigmoid, split, where
-from .._halves import are_recorded_halves, joined, skip_concatenation
-from .._op import Op
-from .._rows import Arguments, Rows
+from .._compiler.expression import Value, exp, join, normal_cdf, sigmoid, split, where
+from .._compiler.rows import Arguments, Rows
+from .._runtime.op import Op
 
 Activation = Literal["silu", "gelu", "gelu_tanh", "quick_gelu", "relu", "relu2", "sigmoid"]
 
@@ -132,25 +130,6 @@ _PACKED_GLU = Op(
 )
 
 
-class _GluOfHalves(torch.autograd.Function):
-    """Writes both gradients into one tensor, which can then stand for their concatenation."""
-
-    @staticmethod
-    def forward(ctx: Any, gate: Tensor, up: Tensor, act: str) -> Tensor:
-        assert gate.grad_fn is not None
-        gate.grad_fn.register_prehook(skip_concatenation)
-        ctx.save_for_backward(gate, up)
-        ctx.act = act
-        return _GLU(gate, up, act)
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        gate, up = ctx.saved_tensors
-        if torch.is_grad_enabled() or (whole := joined(gate, up)) is None:
-            return *_GLU.call_backward(grad, gate, up, ctx.act, [True, True]), None
-        return *_PACKED_GLU.call_backward(grad, whole, ctx.act, [True])[0].chunk(2, -1), None
-
-
 def bias_act(x: Tensor, bias: Tensor | None = None, *, act: Activation = "gelu") -> Tensor:
     """Compute `act(x + bias)`. `bias` broadcasts to `x`.
 
@@ -166,8 +145,6 @@ def glu(gate: Tensor, up: Tensor, *, act: Activation = "silu") -> Tensor:
     >>> glu(torch.tensor([-1.0, 2.0]), torch.tensor([5.0, 5.0]), act="relu")
     tensor([ 0., 10.])
     """
-    if are_recorded_halves(gate, up):
-        return _GluOfHalves.apply(gate, up, act)
     return _GLU(gate, up, act)
 
 

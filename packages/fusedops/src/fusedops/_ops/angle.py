@@ -5,9 +5,9 @@ import math
 import torch
 from torch import Tensor
 
-from .._expression import Value, atan2, copysign, pair, unpair, where
-from .._op import Op
-from .._rows import Arguments, Rows
+from .._compiler.expression import Value, atan2, copysign, pair, unpair, where
+from .._compiler.rows import Arguments, Rows
+from .._runtime.op import Op
 
 # The angle of -0.0 is 0 in torch 2.13, and pi in 2.16.
 _MINUS_ZERO_IS_NEGATIVE = bool(torch.tensor(-0.0, device="cpu").angle())

@@ -8,10 +8,10 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
-from .._expression import WIDTH, Value, exp, log, tanh, where
-from .._op import Op
-from .._rows import ArgumentError, Arguments, Rows, compute_dtype
-from .._sharded import replicated
+from .._compiler.expression import WIDTH, Value, exp, log, tanh, where
+from .._compiler.rows import ArgumentError, Arguments, Rows, compute_dtype
+from .._runtime.op import Op
+from .._runtime.sharded import replicated
 from .._torch_private import assert_on_device
 
 Reduction = Literal["mean", "sum", "none"]

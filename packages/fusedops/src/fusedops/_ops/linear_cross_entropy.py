@@ -10,12 +10,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._expression import Value
-from .._kernel import Kernel
-from .._memory import advise_huge_pages
-from .._op import LIBRARY, define
-from .._rows import Arguments, Rows, compute_dtype, dense_strides
-from .._sharded import Sharding, is_dtensor
+from .._compiler.expression import Value
+from .._compiler.rows import Arguments, Rows, compute_dtype, dense_strides
+from .._runtime.kernel import Kernel
+from .._runtime.memory import advise_huge_pages
+from .._runtime.op import LIBRARY, define
+from .._runtime.sharded import Sharding, is_dtensor
 from .._torch_private import (
     is_batched,
     is_slow_to_multiply,

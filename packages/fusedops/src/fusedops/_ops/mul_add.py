@@ -2,9 +2,9 @@
 
 from torch import Tensor
 
-from .._expression import Value
-from .._op import Op
-from .._rows import Arguments, Rows
+from .._compiler.expression import Value
+from .._compiler.rows import Arguments, Rows
+from .._runtime.op import Op
 
 
 def _describe(args: Arguments) -> Rows:

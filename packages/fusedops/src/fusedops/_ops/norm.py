@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._expression import Value, sqrt, where
-from .._op import Op
-from .._rows import Arguments, Rows
+from .._compiler.expression import Value, sqrt, where
+from .._compiler.rows import Arguments, Rows
+from .._runtime.op import Op
 
 
 class Norm:

@@ -8,11 +8,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._expression import Value, as_value, where
-from .._kernel import Kernel
-from .._op import register
-from .._rows import Arguments, Rows, compute_dtype
-from .._sharded import is_dtensor
+from .._compiler.expression import Value, as_value, where
+from .._compiler.rows import Arguments, Rows, compute_dtype
+from .._runtime.kernel import Kernel
+from .._runtime.op import register
+from .._runtime.sharded import is_dtensor
 from .._torch_private import below_autograd, is_transformed
 
 _FORMATS = (torch.float8_e4m3fn, torch.float8_e5m2)

@@ -8,9 +8,9 @@ from typing import Any
 
 from torch import Tensor
 
-from .._expression import Value, join, split
-from .._op import Op
-from .._rows import Arguments, Rows
+from .._compiler.expression import Value, join, split
+from .._compiler.rows import Arguments, Rows
+from .._runtime.op import Op
 from .norm import Norm, check_norm
 
 

@@ -8,12 +8,12 @@ from typing import Any
 
 from torch import Tensor
 
-from . import _backends
-from ._backends import reference
-from ._plan import Plan
-from ._program import Program
-from ._rows import Arguments, Rows
-from ._trace import Formula, signature_of, trace
+from .. import _backends
+from .._backends import reference
+from .._compiler.program import Program
+from .._compiler.rows import Arguments, Rows
+from .._compiler.signature import Formula, signature_of, trace
+from .plan import Plan
 
 PLANS: dict[tuple[Any, ...], Callable[[Sequence[Any]], list[Tensor]]] = {}
 MAX_PLANS = 8192
@@ -47,6 +47,10 @@ class Kernel:
                 PLANS.clear()
             plan = PLANS[key] = self._plan(args)
         return plan(args)
+
+    def attempt(self, args: tuple[Any, ...]) -> list[Tensor] | None:
+        """The outputs, if the tensors are ordinary and a plan for such arguments exists. Otherwise None."""
+        return None
 
     def describe(self, args: Sequence[Any]) -> tuple[Arguments, Rows]:
         named = self._named(args)

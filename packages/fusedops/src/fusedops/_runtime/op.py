@@ -11,10 +11,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ._kernel import Kernel
-from ._rows import FLOATS, Arguments, Rows
-from ._sharded import Sharding, is_dtensor
-from ._torch_private import (
+from .._compiler.rows import FLOATS, Arguments, Rows
+from .._compiler.signature import Formula
+from .._torch_private import (
     any_requires_grad,
     bare_apply,
     below_autograd,
@@ -23,7 +22,8 @@ from ._torch_private import (
     needs_dispatcher,
     parse_schema,
 )
-from ._trace import Formula
+from .kernel import Kernel
+from .sharded import Sharding, is_dtensor
 
 LIBRARY = torch.library.Library("fusedops", "DEF")
 

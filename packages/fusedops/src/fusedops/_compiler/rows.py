@@ -9,7 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ._torch_private import has_own_memory
+from .._torch_private import has_own_memory
+from .expression import ALL, COMPLEX, LOW, Part, fixed
 
 FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 
@@ -31,23 +32,25 @@ class Rows:
     per_row: tuple[str, ...] = ()  # tensors that lack the last dimension
     overwrites: str = ""  # an output that may take the place of the first input, which must be dense
     elementwise: bool = False  # any dimension may serve as the row
+    numbers: tuple[str, ...] = ()  # float options that neither the checks nor the program depend on
 
     def padded(self, name: str, values: Sequence[int], fill: int) -> Shape:
         """A tensor's sizes or strides, with an entry for each dimension of `shape` and at least one."""
         values = (*values, fill) if name in self.per_row else values
         return (fill,) * (max(len(self.shape), 1) - len(values)) + tuple(values)
 
-    def part(self, name: str, shape: Shape, dtype: torch.dtype, column: int = -1) -> str | None:
+    def part(self, name: str, shape: Shape, dtype: torch.dtype, column: int = -1) -> Part | None:
         """The part of a row that a tensor covers, or None if it has one number a row."""
         if dtype.is_complex:
-            return "complex"
+            return COMPLEX
         if name in self.per_row:
             return None
         if name in self.halved:
-            return "low"
-        return (
-            "all" if self.padded(name, shape, 1)[column] == self.padded("", self.shape, 1)[column] else None
-        )
+            return LOW
+        width = self.padded(name, shape, 1)[column]
+        if width == self.padded("", self.shape, 1)[column]:
+            return ALL
+        return None if width == 1 else Part(fixed(width))
 
     def order(self, tensors: Sequence[Tensor]) -> list[int]:
         """Dimensions from outermost to innermost, as the first whole tensor lies in memory."""

@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ._expression import PARTS, Address, Value, load, spread
-from ._program import Expansions, Program, Result, flatten
-from ._rows import Arguments, Rows
+from .expression import Address, Value, load, spread
+from .program import Expansions, Program, Result, flatten
+from .rows import Arguments, Rows
 
 Formula = Callable[..., Mapping[str, Value | float | None]]
 
@@ -54,7 +54,7 @@ def signature_of(
 
     def operand(name: str, arg: Any) -> Any:
         if not isinstance(arg, Tensor):
-            return Option(name) if isinstance(arg, float) and arg != 0 else arg
+            return Option(name) if name in rows.numbers or (isinstance(arg, float) and arg != 0) else arg
         address = Address(name, dtype_name(arg.dtype), rows.part(name, arg.shape, arg.dtype, dim))
         is_repeated = column is not None and address.part and rows.padded(name, arg.stride(), 1)[dim] == 0
         return Repeated(address) if is_repeated else address
@@ -86,7 +86,7 @@ def _symbol(operand: Any) -> Any:
             return load(operand)
         case Repeated(address):
             assert address.part
-            return spread(load(address._replace(part=None)), PARTS[address.part].domain)
+            return spread(load(address._replace(part=None)), address.part.domain)
         case Option(name):
             return Value("option", attr=name)
     return operand

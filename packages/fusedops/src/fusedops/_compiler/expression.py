@@ -1,7 +1,7 @@
 """The language that formulas are written in: arithmetic on one row, recorded as a graph.
 
 A value is either one number a row, or spans a *domain*: "all" of the columns, one "half" of the
-leading pairs, or the "rest" after them.
+leading pairs, the "rest" after them, or a fixed number of columns, such as "w64".
 """
 
 from __future__ import annotations
@@ -18,17 +18,22 @@ class Part(NamedTuple):
     domain: str
     halves_before: int = 0
     paired: bool = False
+    offset: int = 0  # columns before it, beside the halves
 
 
-PARTS = {
-    "all": Part("all"),
-    "low": Part("half"),
-    "high": Part("half", 1),
-    "rest": Part("rest", 2),
-    "pairs": Part("half", paired=True),
-    "complex": Part("all", paired=True),
-}
+ALL, LOW, HIGH, REST = Part("all"), Part("half"), Part("half", 1), Part("rest", 2)
+PAIRS, COMPLEX = Part("half", paired=True), Part("all", paired=True)
 FLOAT8 = {"float8_e4m3fn": (3, 7), "float8_e5m2": (2, 15)}  # bits of fraction, and the exponent's bias
+
+
+def fixed(width: int) -> str:
+    """The domain of so many columns."""
+    return f"w{width}"
+
+
+def width_of(domain: str | None) -> int:
+    """The columns of a fixed domain."""
+    return int(domain[1:]) if domain else 1
 
 
 def _binary(op: str, *, swap: bool = False) -> Callable[[Value, Value | float], Value]:
@@ -98,7 +103,7 @@ class Address(NamedTuple):
 
     name: str
     dtype: str
-    part: str | None
+    part: Part | None
 
 
 WIDTH = Value("width")
@@ -109,7 +114,7 @@ def as_value(value: Value | float) -> Value:
 
 
 def load(address: Address) -> Value:
-    return Value("load", attr=address, domain=address.part and PARTS[address.part].domain)
+    return Value("load", attr=address, domain=address.part and address.part.domain)
 
 
 def spread(value: Value, domain: str) -> Value:
@@ -139,7 +144,7 @@ def split(row: Value, *, interleaved: bool = False) -> tuple[Value, ...]:
     if row.op == "spread":
         return tuple(spread(row.args[0], domain) for domain in ("half", "half", "rest"))
     if row.op == "load":
-        low, high, pairs, rest = (load(row.attr._replace(part=p)) for p in ("low", "high", "pairs", "rest"))
+        low, high, pairs, rest = (load(row.attr._replace(part=p)) for p in (LOW, HIGH, PAIRS, REST))
         return (*unpair(pairs), rest) if interleaved else (low, high, rest)
     parts = zip(*(split(arg, interleaved=interleaved) for arg in row.args), strict=True)
     return tuple(apply(row.op, *part, attr=row.attr) for part in parts)

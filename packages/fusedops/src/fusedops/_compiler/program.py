@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
 
-from ._expression import PARTS, Address, Value, as_value, exp, pair, spread
+from .expression import HIGH, LOW, PAIRS, REST, Address, Part, Value, as_value, exp, pair, spread, width_of
 
 REDUCTIONS = ("sum", "max", "running_sum_exp")
 
@@ -90,6 +90,16 @@ class Program:
             for step in self.steps
         )
 
+    @cached_property
+    def fixed_widths(self) -> dict[str, int]:
+        """The domains whose widths are part of the program."""
+        domains = (step.domain for step in self.steps if step.domain not in (None, "all", "half", "rest"))
+        return {domain: width_of(domain) for domain in domains if domain}
+
+    def widths(self, width: int, half: int) -> dict[str, int]:
+        """The columns of every domain, in a row of this width that starts with `half` pairs."""
+        return {"all": width, "half": half, "rest": width - 2 * half, **self.fixed_widths}
+
     def sweeps(self) -> Iterator[Sweep]:
         loops: dict[tuple[int, str | None], Sweep] = {}
 
@@ -120,17 +130,19 @@ class Result(NamedTuple):
     value: Value | float
     accumulate: bool = False
 
-    def pieces(self) -> list[tuple[str | None, Value]]:
+    def pieces(self) -> list[tuple[Part | None, Value]]:
         value, part = as_value(self.value), self.address.part
         if part is None:
             # The gradient of an operand that was broadcast along the row.
             return [(None, value.sum() if value.domain else value)]
+        if value.op == "segments":
+            return list(zip(value.attr, value.args, strict=True))
         if value.op != "join":
-            return [(part, spread(value, PARTS[part].domain))]
+            return [(part, spread(value, part.domain))]
         first, second, rest = value.args
         if value.attr:
-            return [("pairs", pair(first, second)), ("rest", rest)]
-        return [("low", first), ("high", second), ("rest", rest)]
+            return [(PAIRS, pair(first, second)), (REST, rest)]
+        return [(LOW, first), (HIGH, second), (REST, rest)]
 
 
 def flatten(results: list[Result], *, has_rest: bool, expansions: Expansions) -> Program:
@@ -162,6 +174,6 @@ def flatten(results: list[Result], *, has_rest: bool, expansions: Expansions) ->
         Store(result.address._replace(part=part), visit(value), result.accumulate)
         for result in results
         for part, value in result.pieces()
-        if has_rest or part != "rest"
+        if has_rest or part != REST
     )
     return Program(tuple(steps), stores)

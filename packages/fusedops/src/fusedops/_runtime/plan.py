@@ -10,12 +10,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ._backends import Backend, Launch
-from ._grid import Grid, coalesce
-from ._memory import WORTHWHILE_BYTES, advise_huge_pages
-from ._program import Program
-from ._rows import Arguments, Rows, Shape, dense_strides, extent
-from ._trace import OUTPUT, Formula, Signature, signature_of, trace
+from .._backends import Backend, Launch
+from .._backends.grid import Grid, coalesce
+from .._compiler.expression import Part
+from .._compiler.program import Program
+from .._compiler.rows import Arguments, Rows, Shape, dense_strides, extent
+from .._compiler.signature import OUTPUT, Formula, Signature, signature_of, trace
+from .memory import WORTHWHILE_BYTES, advise_huge_pages
 
 
 class Buffer(NamedTuple):
@@ -107,7 +108,7 @@ class Plan:
             outputs[slot] = finish(outputs[slot])
         return outputs
 
-    def _part(self, name: str) -> str | None:
+    def _part(self, name: str) -> Part | None:
         return self._rows.part(name, *self._rows.outputs[name], self._column)
 
     def _still_dims(self, name: str) -> int | None:

@@ -8,7 +8,7 @@ from typing import Any
 
 from torch import Tensor
 
-from ._rows import Shape
+from .._compiler.rows import Shape
 
 
 def is_dtensor(value: Any) -> bool:
