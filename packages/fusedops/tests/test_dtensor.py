@@ -6,6 +6,7 @@ import sys
 import torch
 import torch.distributed as dist
 from cases import MAIN, Case, leaves, with_gradients
+from formulas import FORMULAS
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import Replicate, Shard, distribute_tensor
 from torch.distributed.tensor.debug import CommDebugMode
@@ -56,6 +57,10 @@ def rank_main(rank, store):
             check(case, mesh, dim, (4, 5, 16))  # the sequence does not divide
         check(case, mesh, 1, (2, 6, 16), plain_operands=True)
         check(case, mesh, 0, (1, 6, 16))  # one rank has no rows
+    for formula in FORMULAS["gated_norm"], FORMULAS["geglu_clamped"], FORMULAS["snake"], FORMULAS["entropy"]:
+        for dim in range(3):
+            check(formula, mesh, dim, (4, 5, 16))
+        check(formula, mesh, 1, (2, 6, 16), plain_operands=True)
     for case in MAIN[1], *MEANS:
         check(case, mesh, 1, (2, 6, 16), wrap=lambda f: torch.compile(f, fullgraph=True, backend="aot_eager"))
     dist.destroy_process_group()

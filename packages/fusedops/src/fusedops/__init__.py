@@ -2,6 +2,7 @@
 
 from . import nn
 from ._backends import backend
+from ._jit import jit
 from ._ops.activation import bias_act, glu, packed_glu
 from ._ops.angle import angle
 from ._ops.cross_entropy import cross_entropy
@@ -21,6 +22,7 @@ __all__ = [
     "bias_act",
     "cross_entropy",
     "glu",
+    "jit",
     "layer_norm",
     "linear_cross_entropy",
     "mul_add",

@@ -48,7 +48,7 @@ def needs_dispatcher(tensors: Sequence[torch.Tensor | None]) -> bool:
 
 
 def are_special(tensors: Sequence[torch.Tensor | None]) -> bool:
-    """Whether a kernel that read these tensors' memory would go round a dispatch mode, transform or tracer."""
+    """Whether reading these tensors' memory would go round a dispatch mode, a transform or a tracer."""
     bits = _keys_of_thread().raw_repr()
     for tensor in tensors:
         if tensor is not None:

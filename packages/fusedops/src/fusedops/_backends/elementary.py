@@ -1,12 +1,12 @@
 """Float32 functions from plain arithmetic, for back ends that lack them as vector code.
 
-The coefficients are weighted minimax fits, highest power first.
+The coefficients are weighted minimax fits or series, highest power first.
 """
 
 import math
 from collections.abc import Sequence
 
-from .._compiler.expression import Value, apply, as_value, copysign, exp, where
+from .._compiler.expression import Value, apply, as_value, bounded_exp, copysign, equal, floor, log, where
 from .._compiler.program import Expansions
 
 # (e^r - 1) / r for |r| <= ln(2) / 2
@@ -21,7 +21,13 @@ _TAIL = (
     0.0359519124, -0.157819837, 0.206330255, -0.0524876453,
     0.127199501, 0.100583516, 0.120599568, 0.119642735,
 )  # fmt: skip
+# erf(x) / x in powers of x^2, for |x| < 0.75
+_ERF = [2 / math.sqrt(math.pi) * (-1) ** n / (math.factorial(n) * (2 * n + 1)) for n in range(7, -1, -1)]
+# (2 atanh(s) - 2 s) / s^3 in powers of s^2, for |s| < 0.18
+_LOG = (2 / 9, 2 / 7, 2 / 5, 2 / 3)
 
+_LN2_HIGH = 0.693359375  # short, so that its products with exponents are exact
+_LN2_LOW = math.log(2) - _LN2_HIGH
 _TO_INTEGER = 1.5 * 2**23 + 127  # adding it rounds, and leaves a biased exponent in the low bits
 
 
@@ -39,9 +45,89 @@ def _power_and_fraction(x: Value) -> tuple[Value, Value]:
     return apply("exponent", biased), _polynomial(r, _EXP) * r
 
 
-def _exp(x: Value) -> Value:
+def _bounded_exp(x: Value) -> Value:
     power, fraction = _power_and_fraction(where(x < -88.0, -88.0, x))
     return power * (fraction + 1)
+
+
+def _clamped(x: Value, low: float, high: float) -> Value:
+    return where(x < low, low, where(x > high, high, x))
+
+
+def _reduced(x: Value) -> tuple[Value, Value]:
+    """n, biased, and r such that x = n ln(2) + r."""
+    biased = x * math.log2(math.e) + _TO_INTEGER
+    n = biased - _TO_INTEGER
+    return biased, x - n * _LN2_HIGH - n * _LN2_LOW
+
+
+def _scaled_exp(biased: Value, r: Value) -> Value:
+    """2^n e^r, by two factors, since 2^n alone may be out of range."""
+    is_small = biased < _TO_INTEGER
+    power = apply("exponent", biased + where(is_small, 32.0, -2.0))
+    return (_polynomial(r, _EXP) * r + 1) * power * where(is_small, 2.0**-32, 4.0)
+
+
+def _exp(x: Value) -> Value:
+    return _scaled_exp(*_reduced(_clamped(x, -105.0, 89.0)))
+
+
+def _expm1(x: Value) -> Value:
+    biased, r = _reduced(_clamped(x, -30.0, 89.0))
+    half, fraction = apply("exponent", biased - 1), _polynomial(r, _EXP) * r
+    return where(abs(x) < 0.25, fraction, 2 * (half * fraction + (half - 0.5)))
+
+
+def _power_of_two(large: Value, small: Value) -> Value:
+    """Of the sum of two numbers, which is not rounded. It is exact for an integer."""
+    biased = _clamped(large + small, -152.0, 129.0) + _TO_INTEGER
+    return _scaled_exp(biased, _clamped(large - (biased - _TO_INTEGER) + small, -0.6, 0.6) * math.log(2))
+
+
+def _exponent_and_log(x: Value) -> tuple[Value, Value]:
+    """n and ln(m) such that x = 2^n m, with m near 1. Where the logarithm is not finite, n is that."""
+    is_subnormal = x < 2.0**-126
+    normal = where(is_subnormal, x * 2.0**24, x)
+    m, n = apply("significand", normal), apply("binade", normal) - where(is_subnormal, 24.0, 0.0)
+    is_high = m > math.sqrt(2)
+    f, n = where(is_high, 0.5 * m, m) - 1, where(is_high, n + 1, n)
+    s = f / (2 + f)
+    n = where(x > 0.0, where(x < math.inf, n, x), where(equal(x, 0.0), -math.inf, math.nan))
+    return n, f - s * (f - _polynomial(s * s, _LOG) * (s * s))
+
+
+def _log(x: Value) -> Value:
+    n, rest = _exponent_and_log(x)
+    return n * math.log(2) + rest
+
+
+def _log2(x: Value) -> Value:
+    n, rest = _exponent_and_log(x)
+    return n + rest * math.log2(math.e)
+
+
+def _log1p(x: Value) -> Value:
+    rounded = 1 + x
+    correction = (x - (rounded - 1)) / rounded
+    return log(rounded) + where(abs(correction) < 1.0, correction, 0.0)
+
+
+def _pow(x: Value, y: Value) -> Value:
+    n, rest = _exponent_and_log(abs(x))
+    y = _clamped(y, -1e30, 1e30)  # so that it gives zero with a zero
+    is_finite = abs(n) < math.inf
+    short = where(is_finite, y.rounded("bfloat16"), y)  # Its product with n is exact.
+    size = _power_of_two(short * n, where(is_finite, (y - short) * n, 0.0) + y * (rest * math.log2(math.e)))
+    if_integer = where(equal(floor(0.5 * y), 0.5 * y), size, copysign(size, x))
+    if_fraction = where(x < 0.0, where(x > -math.inf, math.nan, size), size)
+    return where(
+        equal(y, 0.0), 1.0, where(equal(x, 1.0), 1.0, where(equal(floor(y), y), if_integer, if_fraction))
+    )
+
+
+def _erf(x: Value) -> Value:
+    far = copysign(1 - 2 * _normal_cdf(-math.sqrt(2) * abs(x)), x)
+    return where(abs(x) < 0.75, _polynomial(x * x, _ERF) * x, far)
 
 
 def _tanh(x: Value) -> Value:
@@ -53,7 +139,7 @@ def _tanh(x: Value) -> Value:
 
 def _normal_cdf(x: Value) -> Value:
     t = 1 / (1 + 0.3 * abs(x))
-    tail = _polynomial(t, _TAIL) * t * exp(-0.5 * x * x)
+    tail = _polynomial(t, _TAIL) * t * bounded_exp(-0.5 * x * x)
     return where(x < 0.0, tail, 1 - tail)
 
 
@@ -69,8 +155,16 @@ def _atan2(y: Value, x: Value) -> Value:
 
 
 EXPANSIONS: Expansions = {
+    "bounded_exp": _bounded_exp,
     "exp": _exp,
-    "sigmoid": lambda x: 1 / (1 + exp(-where(x < -88.8, -88.8, x))),
+    "expm1": _expm1,
+    "power_of_two": lambda x: _power_of_two(x, as_value(0.0)),
+    "pow": _pow,
+    "log": _log,
+    "log2": _log2,
+    "log1p": _log1p,
+    "erf": _erf,
+    "sigmoid": lambda x: 1 / (1 + bounded_exp(-where(x < -88.8, -88.8, x))),
     "tanh": _tanh,
     "normal_cdf": _normal_cdf,
     "atan2": _atan2,

@@ -19,7 +19,8 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "pair": lambda first, second: (first, second),
     "normal_cdf": lambda x: 0.5 * torch.erfc(x * -math.sqrt(0.5)),
     "sum": lambda x: x.sum(-1, keepdim=True),
-    "max": lambda x: x.amax(-1, keepdim=True).detach(),
+    "bounded_exp": torch.exp,
+    "power_of_two": torch.exp2,
 }
 
 
@@ -101,6 +102,10 @@ def run(program: Program, args: Arguments, rows: Rows) -> list[Tensor]:
                 return operands[0]
             case "spread":
                 return operands[0].expand(*shape[:-1], widths.get(step.domain or "", 1))
+            case "max":  # Unless marked, it only keeps an exponential in range, and has no derivative.
+                return (operands[0] if step.attr else operands[0].detach()).amax(-1, keepdim=True)
+            case "to_float":
+                return operands[0].to(dtype)
             case "member":
                 return operands[0][step.attr]
             case "round":

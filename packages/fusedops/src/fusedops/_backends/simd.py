@@ -14,14 +14,15 @@ from typing import Any
 from llvmlite import ir
 from numba.core import cgutils
 
-from .._compiler.expression import Address
+from .._compiler.expression import Address, in_order
 from .._compiler.program import Program, Step, Store, Sweep
 from .vectors import F32, F64, I8, I32, I64, STORED, Vectors, constant, filled
 
 _BLOCK_VECTORS = 16  # summed in float32
 
 _ARITHMETIC = {"add": "fadd", "sub": "fsub", "mul": "fmul", "div": "fdiv"}
-_FUNCTIONS = {"abs": "fabs", "sqrt": "sqrt", "copysign": "copysign", "log": "log"}
+_FUNCTIONS = {"abs": "fabs", "sqrt": "sqrt", "copysign": "copysign", "floor": "floor"}
+_COMPARISONS = {"lt": "<", "le": "<=", "eq": "=="}
 _IDENTITY = {"sum": 0.0, "max": -math.inf}
 
 
@@ -29,7 +30,7 @@ class RowLoop(Vectors):
     """Emits the loop over `count` rows, each from column `start` to `stop`."""
 
     def __init__(self, builder: Any, lanes: int, program: Program, *args: Any) -> None:
-        any_nan = any(load.dtype not in ("bfloat16", "int64", "int32") for load in program.loads)
+        any_nan = any(load.dtype not in ("bfloat16", "int64", "int32", "bool") for load in program.loads)
         super().__init__(builder, lanes, any_nan=any_nan)
         self.program = program
         self.addresses, self.strides, self.options, self.count, start, self.width, self.half = args
@@ -164,27 +165,27 @@ class RowLoop(Vectors):
         self.b.store(self.combine(self.program.steps[index].op, self.b.load(accumulator), value), accumulator)
 
     def across_lanes(self, op: str, vector: Any) -> Any:
-        while vector.type.count > 1:
+        while vector.type.count > 2:
             vector = self.combine(op, *self.halves(vector))
-        return self.broadcast(vector)
+        return self.splat(self.combine(op, *(self.b.extract_element(vector, I32(lane)) for lane in (0, 1))))
 
     # Arithmetic
 
     def value(self, index: int) -> Any:
-        if index not in self.values:
-            step = self.program.steps[index]
-            if index in self.reloads:
-                self.values[index] = self.load(self.reloads[index])
+        steps = self.program.steps
+        for each in in_order([index], lambda i: () if i in self.reloads else steps[i].args, self.values):
+            if each in self.reloads:
+                self.values[each] = self.load(self.reloads[each])
             else:
-                self.values[index] = self.compute(step, *map(self.value, step.args))
+                self.values[each] = self.compute(steps[each], *(self.values[arg] for arg in steps[each].args))
         return self.values[index]
 
     def compute(self, step: Step, *args: Any) -> Any:
         b = self.b
-        if step.domain is None and step.op in ("div", "sqrt", "log"):
-            # These are slow, and a row's own number needs only one lane.
+        if step.domain is None and step.op in ("div", "sqrt"):
+            # These are slow, and a row's own number needs few lanes.
             return self.broadcast(
-                self.compute(step._replace(domain="all"), *(self.pick(a, [0]) for a in args))
+                self.compute(step._replace(domain="all"), *(self.pick(a, [0, 1]) for a in args))
             )
         if step.op in _ARITHMETIC:
             return getattr(b, _ARITHMETIC[step.op])(*args, flags=["contract"])
@@ -200,17 +201,34 @@ class RowLoop(Vectors):
                 return self.splat(b.fptrunc(b.bitcast(bits, F64), F32))
             case "width":
                 return self.splat(b.sitofp(self.width, F32))
-            case "spread":
+            case "spread" | "detach":
                 return args[0]
+            case "to_float":
+                return (
+                    args[0]
+                    if args[0].type.element == F32
+                    else b.sitofp(args[0], ir.VectorType(F32, self.lanes))
+                )
+            case "sin" | "cos":
+                return self.sine(args[0], step.op)
             case "neg":
                 return b.fneg(args[0])
-            case "lt" | "le":
-                return b.fcmp_ordered("<" if step.op == "lt" else "<=", *args)
+            case "lt" | "le" | "eq":
+                return b.fcmp_ordered(_COMPARISONS[step.op], *args)
             case "where":
                 return b.select(*args)
             case "exponent":
                 bits = self.bits_as(args[0], I32)
                 return self.bits_as(b.shl(bits, filled(bits, 23)), F32)
+            case "significand":
+                bits = self.bits_as(args[0], I32)
+                return self.bits_as(
+                    b.or_(b.and_(bits, filled(bits, 0x7FFFFF)), filled(bits, 0x3F800000)), F32
+                )
+            case "binade":
+                bits = self.bits_as(args[0], I32)
+                biased = b.and_(b.lshr(bits, filled(bits, 23)), filled(bits, 255))
+                return b.sitofp(b.sub(biased, filled(bits, 127)), args[0].type)
             case "round" if step.attr == "bfloat16":
                 return self.concatenate(*self.unzip(self.zip(*self.halves(args[0]), step.attr), step.attr))
             case "round":
@@ -265,8 +283,11 @@ class RowLoop(Vectors):
     def store(self, store: Store) -> None:
         value, (_, dtype, part) = self.value(store.step), store.address
         if part is None:
-            stored = self.pick(self.narrow(value, dtype), [0])
-        elif part.paired:
+            number = self.b.extract_element(self.narrow(value, dtype), I32(0))
+            pointer = self.b.bitcast(self.locate(store.address)[0], number.type.as_pointer())
+            self.b.store(number, pointer, align=1)
+            return
+        if part.paired:
             stored = self.zip(value[0], value[1], dtype)
         elif part.domain in self.unzipped:
             stored = self.zip(*self.halves(value), dtype)

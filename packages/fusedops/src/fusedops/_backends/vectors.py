@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable
 from typing import Any
 
@@ -14,7 +15,12 @@ I8, I16, I32, I64 = (ir.IntType(bits) for bits in (8, 16, 32, 64))
 F16, F32, F64 = ir.HalfType(), ir.FloatType(), ir.DoubleType()
 
 STORED = {"float32": F32, "complex64": F32, "bfloat16": I16, "float16": F16, "int64": I64, "int32": I32}
-STORED |= dict.fromkeys(FLOAT8, I8)
+STORED |= dict.fromkeys(("bool", *FLOAT8), I8)
+
+# (sin(r) - r) / r^3 in powers of r^2, for |r| <= pi / 2
+_SINE = [(-1) ** n / math.factorial(2 * n + 1) for n in range(6, 0, -1)]
+_PI_HIGH = round(math.pi * 2**28) / 2**28  # short, so that its multiples are exact
+_PI_LOW = math.pi - _PI_HIGH + math.sin(math.pi)
 
 
 def constant(element: Any, values: Iterable[float]) -> Any:
@@ -43,6 +49,7 @@ class Vectors:
         return self.call(f"llvm.{name}.{suffix(args[0].type)}", args[0].type, *args)
 
     def pick(self, vector: Any, lanes: Iterable[int], second: Any = None) -> Any:
+        """Callers take at least two lanes of a computed value: LLVM 22 aborts on one lane of a select."""
         return self.b.shuffle_vector(vector, second or vector, constant(I32, lanes))
 
     def broadcast(self, vector: Any) -> Any:
@@ -102,6 +109,8 @@ class Vectors:
         if dtype == "bfloat16":
             bits = b.zext(stored, ir.VectorType(I32, count))
             return self.bits_as(b.shl(bits, filled(bits, 16)), F32)
+        if dtype == "bool":
+            return b.uitofp(b.icmp_unsigned("!=", stored, filled(stored, 0)), ir.VectorType(F32, count))
         if dtype == "int32":
             return b.sext(stored, ir.VectorType(I64, count))
         return b.fpext(stored, ir.VectorType(F32, count)) if dtype == "float16" else stored
@@ -112,6 +121,24 @@ class Vectors:
         if dtype == "bfloat16":
             return self.zip(*self.evens_and_odds(value), dtype)
         return self.b.fptrunc(value, ir.VectorType(F16, value.type.count)) if dtype == "float16" else value
+
+    def sine(self, x: Any, name: str) -> Any:
+        """`sin` or `cos`. Large arguments go to the C library, which takes one number at a time."""
+        b, count, phase = self.b, x.type.count, 0.5 * (name == "cos")
+        wide = b.fpext(x, ir.VectorType(F64, count))
+        turns = self.function("rint", b.fadd(b.fmul(wide, filled(wide, 1 / math.pi)), filled(wide, phase)))
+        for part in _PI_HIGH, _PI_LOW:
+            wide = b.fsub(wide, b.fmul(b.fsub(turns, filled(wide, phase)), filled(wide, part)))
+        sign = b.shl(b.fptosi(turns, ir.VectorType(I32, count)), constant(I32, [31] * count))
+        r = self.bits_as(b.xor(self.bits_as(b.fptrunc(wide, x.type), I32), sign), F32)
+        square, series = b.fmul(r, r), filled(r, _SINE[0])
+        for coefficient in _SINE[1:]:
+            series = self.function("fmuladd", series, square, filled(r, coefficient))
+        result = cgutils.alloca_once_value(b, self.function("fmuladd", b.fmul(series, square), r, r))
+        is_large = b.fcmp_unordered(">", self.function("fabs", x), filled(x, 2.0**22))
+        with b.if_then(b.icmp_unsigned("!=", b.bitcast(is_large, ir.IntType(count)), ir.IntType(count)(0))):
+            b.store(b.select(is_large, self.function(name, x), b.load(result)), result)
+        return b.load(result)
 
     def float8(self, value: Any, fraction: int, bias: int) -> Any:
         """Round to nearest even. The value must be in range, or NaN."""

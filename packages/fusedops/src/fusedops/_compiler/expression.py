@@ -8,8 +8,10 @@ from __future__ import annotations
 
 import functools
 import operator
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from collections.abc import Callable, Container, Iterable, Iterator
+from typing import Any, NamedTuple, TypeVar
+
+Node = TypeVar("Node")
 
 
 class Part(NamedTuple):
@@ -67,7 +69,7 @@ class Value:
         return Value("sum", (self,))
 
     def mean(self) -> Value:
-        return self.sum() / WIDTH
+        return self.sum() / (WIDTH if self.domain == "all" else Value("count", attr=self.domain))
 
     def max(self) -> Value:
         """The row's largest number. It may pass over a NaN."""
@@ -161,6 +163,26 @@ def unpair(pairs: Value) -> tuple[Value, Value]:
     return apply("member", pairs, attr=0), apply("member", pairs, attr=1)
 
 
+def in_order(
+    roots: Iterable[Node],
+    inputs: Callable[[Node], Iterable[Node]] = operator.attrgetter("args"),
+    known: Container[Node] = (),
+) -> Iterator[Node]:
+    """What the roots need and is not known, each after its inputs. Python's stack is too short for this."""
+    seen: set[Node] = set()
+    stack: list[tuple[Any, Iterator[Node]]] = [(None, iter(roots))]
+    while stack:
+        for node in stack[-1][1]:
+            if node not in seen and node not in known:
+                seen.add(node)
+                stack.append((node, iter(inputs(node))))
+                break
+        else:
+            finished, _ = stack.pop()
+            if stack:
+                yield finished
+
+
 def _function(op: str) -> Callable[..., Value]:
     return functools.partial(apply, op)
 
@@ -169,7 +191,12 @@ pair = _function("pair")
 where = _function("where")
 copysign = _function("copysign")
 sqrt = _function("sqrt")
-exp = _function("exp")  # for arguments below 89
+equal = _function("eq")
+floor = _function("floor")
+exp = _function("exp")
+bounded_exp = _function("bounded_exp")  # quicker, for arguments below 89; it may give 0 for a subnormal
+expm1 = _function("expm1")
+log1p = _function("log1p")
 log = _function("log")
 tanh = _function("tanh")
 sigmoid = _function("sigmoid")

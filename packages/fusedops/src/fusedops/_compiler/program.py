@@ -7,7 +7,21 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
 
-from .expression import HIGH, LOW, PAIRS, REST, Address, Part, Value, as_value, exp, pair, spread, width_of
+from .expression import (
+    HIGH,
+    LOW,
+    PAIRS,
+    REST,
+    Address,
+    Part,
+    Value,
+    as_value,
+    bounded_exp,
+    in_order,
+    pair,
+    spread,
+    width_of,
+)
 
 REDUCTIONS = ("sum", "max", "running_sum_exp")
 
@@ -147,22 +161,25 @@ class Result(NamedTuple):
 
 def flatten(results: list[Result], *, has_rest: bool, expansions: Expansions) -> Program:
     """List the steps that the results need. `expansions` spells out functions that a back end lacks."""
-    expansions = {"sum_exp": lambda row, peak: exp(row - peak).sum(), **expansions}
+    expansions = {"sum_exp": lambda row, peak: bounded_exp(row - peak).sum(), **expansions}
     steps: list[Step] = []
     by_value: dict[Value, int] = {}
     by_content: dict[Step, int] = {}
 
+    def is_empty(value: Value) -> bool:
+        return value.op == "sum" and value.args[0].domain == "rest" and not has_rest
+
     def visit(value: Value) -> int:
-        if value not in by_value:
-            by_value[value] = add(value)
+        for node in in_order([value], lambda node: () if is_empty(node) else node.args, by_value):
+            by_value[node] = add(node)
         return by_value[value]
 
     def add(value: Value) -> int:
         if value.op in expansions:
             return visit(expansions[value.op](*value.args))
-        if value.op == "sum" and value.args[0].domain == "rest" and not has_rest:
+        if is_empty(value):
             return visit(as_value(0.0))
-        args = tuple(map(visit, value.args))
+        args = tuple(by_value[arg] for arg in value.args)
         level = max((steps[arg].level for arg in args), default=0) + (value.op in REDUCTIONS)
         step = Step(value.op, args, value.attr, value.domain, level)
         if step not in by_content:

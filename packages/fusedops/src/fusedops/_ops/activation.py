@@ -2,63 +2,30 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable
 from typing import Literal
 
+import torch
+import torch.nn.functional as F
 from torch import Tensor
 
-from .._compiler.expression import Value, exp, join, normal_cdf, sigmoid, split, where
+from .._compiler.expression import Value, join, split
 from .._compiler.rows import Arguments, Rows
+from .._compiler.tracer import as_formula
 from .._runtime.op import Op
 
 Activation = Literal["silu", "gelu", "gelu_tanh", "quick_gelu", "relu", "relu2", "sigmoid"]
 
-# An activation gives its value, and the function that takes a gradient back through it.
-Activated = tuple[Value, Callable[[Value], Value]]
-
-
-def _self_gated(x: Value, logit: Value, slope: Value | float | None = None) -> Activated:
-    """x * sigmoid(logit), where the logit is a function of x, with a slope of 1 unless given."""
-    gate = sigmoid(logit)
-    bump = gate * (1 - gate) * x  # First, since it is zero wherever `x * slope` would overflow.
-    return x * gate, lambda grad: grad * (gate + (bump * slope if slope else bump))
-
-
-def _gelu_tanh(x: Value) -> Activated:
-    linear = math.sqrt(8 / math.pi)
-    cubic = 0.044715 * linear
-    return _self_gated(x, x * (linear + cubic * (x * x)), linear + 3 * cubic * (x * x))
-
-
-def _gelu(x: Value) -> Activated:
-    cdf = normal_cdf(x)
-    return x * cdf, lambda grad: grad * (cdf + x * exp(-0.5 * x * x) * (1 / math.sqrt(2 * math.pi)))
-
-
-def _relu(x: Value) -> Activated:
-    return where(x < 0.0, 0.0, x), lambda grad: where(x <= 0.0, 0.0, grad)
-
-
-def _relu2(x: Value) -> Activated:
-    y, back = _relu(x)
-    return y * y, lambda grad: back(2 * y * grad)
-
-
-def _sigmoid(x: Value) -> Activated:
-    y = sigmoid(x)
-    return y, lambda grad: grad * y * (1 - y)
-
-
-ACTIVATIONS: dict[str, Callable[[Value], Activated]] = {
-    "silu": lambda x: _self_gated(x, x),
-    "gelu": _gelu,
-    "gelu_tanh": _gelu_tanh,
-    "quick_gelu": lambda x: _self_gated(x, 1.702 * x, 1.702),
-    "relu": _relu,
-    "relu2": _relu2,
-    "sigmoid": _sigmoid,
+_FUNCTIONS: dict[str, Callable[[Tensor], Tensor]] = {
+    "silu": F.silu,
+    "gelu": F.gelu,
+    "gelu_tanh": lambda x: F.gelu(x, approximate="tanh"),
+    "quick_gelu": lambda x: x * torch.sigmoid(1.702 * x),
+    "relu": F.relu,
+    "relu2": lambda x: F.relu(x) ** 2,
+    "sigmoid": torch.sigmoid,
 }
+ACTIVATIONS = {name: as_formula(function) for name, function in _FUNCTIONS.items()}
 
 
 def _check_act(args: Arguments) -> None:

@@ -8,65 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._compiler.expression import Value, sqrt, where
+from .._compiler.expression import Value
+from .._compiler.norm import Norm, plus, times
 from .._compiler.rows import Arguments, Rows
 from .._runtime.op import Op
-
-
-class Norm:
-    """The formula of the whole family, and its derivative."""
-
-    def __init__(
-        self,
-        x: Value,
-        *,
-        center: bool,
-        eps: Value | float,
-        weight: Value | None,
-        weight_offset: Value | float = 0.0,
-        bias: Value | None = None,
-        scale: Value | None = None,
-        shift: Value | None = None,
-    ) -> None:
-        # The mean of a row far from zero is inexact. Its error is measured along with the variance.
-        self.rough = x - x.mean() if center else x
-        self.error = self.rough.mean() if center else None
-        variance = (self.rough * self.rough).mean()
-        if self.error:
-            variance = variance - self.error * self.error
-            variance = where(variance < 0.0, 0.0, variance)
-        self.rstd = 1 / sqrt(variance + eps)
-        self.normal = _minus(self.rough, self.error) * self.rstd
-        self.weight = weight + weight_offset if weight and weight_offset else weight
-        self.affine = _plus(_times(self.normal, self.weight), bias)
-        self.gain = 1 + scale if scale else None
-        self.y = _plus(_times(self.affine, self.gain), shift)
-
-    def gradients(self, grad_y: Value) -> dict[str, Value]:
-        grad_affine = _times(grad_y, self.gain)
-        grad_normal = _times(grad_affine, self.weight)
-        mean = grad_normal.mean() if self.error else None
-        # Taken with the unscaled row, so that this sum shares a sweep with the variance.
-        along = _minus((grad_normal * self.rough).mean(), mean and _times(mean, self.error)) * self.rstd
-        return {
-            "x": (_minus(grad_normal, mean) - self.normal * along) * self.rstd,
-            "weight": grad_affine * self.normal,
-            "bias": grad_affine,
-            "scale": grad_y * self.affine,
-            "shift": grad_y,
-        }
-
-
-def _plus(value: Value, optional: Value | None) -> Value:
-    return value + optional if optional else value
-
-
-def _minus(value: Value, optional: Value | None) -> Value:
-    return value - optional if optional else value
-
-
-def _times(value: Value, optional: Value | None) -> Value:
-    return value * optional if optional else value
 
 
 def default_eps(x: Tensor) -> float:
@@ -107,7 +52,7 @@ def _backward(grad_y: Value, **args: Any) -> dict[str, Value]:
 
 
 def _forward_add(residual: Value, x: Value, gate: Value | None, **args: Any) -> dict[str, Value]:
-    s = (residual + _times(x, gate)).rounded(residual.dtype)
+    s = (residual + times(x, gate)).rounded(residual.dtype)
     return {"y": Norm(s, **args).y, "s": s}
 
 
@@ -115,8 +60,8 @@ def _backward_add(
     grad_y: Value, grad_s: Value | None, s: Value, residual: Value, x: Value, gate: Value | None, **args: Any
 ) -> dict[str, Value]:
     grads = Norm(s, **args).gradients(grad_y)
-    total = _plus(grads["x"], grad_s)
-    return grads | {"residual": total, "x": _times(total, gate), "gate": total * x}
+    total = plus(grads["x"], grad_s)
+    return grads | {"residual": total, "x": times(total, gate), "gate": total * x}
 
 
 _RMS_NORM = Op(

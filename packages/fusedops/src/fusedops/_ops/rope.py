@@ -9,9 +9,10 @@ from typing import Any
 from torch import Tensor
 
 from .._compiler.expression import Value, join, split
+from .._compiler.norm import Norm
 from .._compiler.rows import Arguments, Rows
 from .._runtime.op import Op
-from .norm import Norm, check_norm
+from .norm import check_norm
 
 
 def _describe(args: Arguments) -> Rows:

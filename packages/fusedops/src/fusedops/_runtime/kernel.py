@@ -70,16 +70,16 @@ class Kernel:
     def composite(self, args: Sequence[Any]) -> list[Tensor]:
         """The outputs from PyTorch's own ops, which autograd and torch.func can see through."""
         named, rows = self.describe(args)
-        return reference.run(self._program(named, rows), named, rows)
+        return reference.run(self.program(named, rows), named, rows)
 
     def reads(self, args: Sequence[Any]) -> list[str]:
         """The tensors whose values the outputs depend on."""
-        return self._program(*self.describe(args)).inputs
+        return self.program(*self.describe(args)).inputs
 
     def _named(self, args: Sequence[Any]) -> Arguments:
         return Arguments(self.name, dict(zip(self.names, args, strict=True)))
 
-    def _program(self, named: Arguments, rows: Rows) -> Program:
+    def program(self, named: Arguments, rows: Rows) -> Program:
         return trace(self._formula, signature_of(named, rows), {})
 
     def _plan(self, args: Sequence[Any]) -> Callable[[Sequence[Any]], list[Tensor]]:
@@ -87,7 +87,7 @@ class Kernel:
         backend = _backends.compiled_backend(list(named.tensors().values()))
         if backend and rows.outputs and math.prod(rows.shape):
             return Plan(self._formula, named, rows, backend)
-        program = self._program(named, rows)
+        program = self.program(named, rows)
 
         def run_reference(args: Sequence[Any]) -> list[Tensor]:
             return reference.run_in_blocks(program, self._named(args), rows, self.empty(args))

@@ -172,7 +172,7 @@ class Op:
         saved = [*[outputs[i] for i in self._kept], *args[:count]]
         ctx.options = (*args[count:], ctx.needs_input_grad[:count])
         for index in self._unread_by_backward(outputs, saved, ctx.options):
-            saved[index] = _stand_in(saved[index])
+            saved[index] = stand_in(saved[index])
         ctx.save_for_backward(*saved)
         if len(outputs) > 1:
             ctx.set_materialize_grads(False)
@@ -234,7 +234,7 @@ def _unwrap(outputs: list[Tensor]) -> Any:
     return outputs[0] if len(outputs) == 1 else tuple(outputs)
 
 
-def _stand_in(tensor: Tensor) -> Tensor:
+def stand_in(tensor: Tensor) -> Tensor:
     """A tensor's shape and dtype without its memory."""
     return tensor.new_empty_strided(tensor.shape, (0,) * tensor.dim())
 

@@ -1,0 +1,116 @@
+"""`jit`: finds the trace that serves a call, or makes one."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Callable
+from typing import Any, ParamSpec, Protocol, Self, TypeVar, cast, overload
+
+import torch
+from torch import Tensor
+
+from .._compiler.captures import WRAPPED
+from .._compiler.tracer import Symbol
+from .._runtime.sharded import is_dtensor
+from .._torch_private import are_special
+from . import report
+from .trace import Trace
+
+P = ParamSpec("P")
+R_co = TypeVar("R_co", covariant=True)
+
+_MAX_TRACES = 64  # for one mix of dtypes and ranks
+_PLAIN = (Tensor, torch.nn.Parameter)
+_NARROW = (torch.bfloat16, torch.float16)
+
+
+class Jitted(Protocol[P, R_co]):
+    def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R_co: ...
+    def explain(self, *args: P.args, **kwargs: P.kwargs) -> None: ...
+    @overload
+    def __get__(self, instance: None, owner: type) -> Self: ...
+    @overload
+    def __get__(self, instance: object, owner: type) -> Callable[..., R_co]: ...
+
+
+def jit(function: Callable[P, R_co]) -> Jitted[P, R_co]:
+    """Make a formula on rows, written in PyTorch, one kernel forward and one backward.
+
+    The result also has `explain`, which takes the same arguments and prints what the kernels would do.
+
+    >>> @jit
+    ... def centered(x, gain):
+    ...     return (x - x.mean(-1, keepdim=True)) * gain
+    >>> centered(torch.tensor([1.0, 3.0]), 5.0)
+    tensor([-5.,  5.])
+    """
+    if not callable(function):
+        raise TypeError(f"fusedops.jit takes a function, not {function!r}")
+    traces: dict[tuple[Any, ...], list[Trace]] = {}
+    recent: list[Trace] = []
+
+    def find(a: tuple[Any, ...], keywords: tuple[str, ...]) -> Trace:
+        if recent and (trace := recent[0]).keywords == keywords and trace.accepts(a):
+            return trace
+        key = keywords, *[(arg.dtype, arg.ndim) if isinstance(arg, Tensor) else None for arg in a]
+        similar = traces.get(key, [])
+        found = next((trace for trace in similar if trace.accepts(a)), None) or Trace(function, a, keywords)
+        if not found.opaque:
+            recent[:] = [found]
+            if found not in similar:
+                traces[key] = [found, *similar[: _MAX_TRACES - 1]]
+        return found
+
+    @functools.wraps(function, updated=())
+    def fused(*args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_compiling():
+            return _unfused(function, args, kwargs)
+        a, keywords = ((*args, *kwargs.values()), tuple(kwargs)) if kwargs else (args, ())
+        for trace in recent:
+            if trace.keywords == keywords and (result := trace.attempt(a)) is not None:
+                return result
+
+        tensors = [arg for arg in a if isinstance(arg, Tensor)]
+        others = [tensor for tensor in tensors if type(tensor) not in _PLAIN]
+        if any(type(tensor) is Symbol for tensor in others):
+            return function(*args, **kwargs)
+        if not all(map(is_dtensor, others)) if others else are_special(tensors):
+            return _unfused(function, args, kwargs)
+        trace = find(a, keywords)
+        pairs = zip(trace.kernels, trace.arguments(a), strict=True)
+        return trace.result([kernel.on_shards(each) if others else kernel(each) for kernel, each in pairs])
+
+    def explain(*args: Any, **kwargs: Any) -> None:
+        a = *args, *kwargs.values()
+        print(*report.lines(find(a, tuple(kwargs)), a), sep="\n")
+
+    fused.explain = explain  # type: ignore[attr-defined]
+    WRAPPED[fused] = function
+    return cast(Jitted[P, R_co], fused)
+
+
+def _unfused(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """The function itself, on widened operands, for whatever has to see each of its operations."""
+    tensors = [arg for arg in (*args, *kwargs.values()) if isinstance(arg, Tensor)]
+    device = tensors[0].device.type if tensors else "cpu"
+    is_autocast = device != "meta" and torch.is_autocast_enabled(device)
+    with torch.autocast(device, enabled=False) if is_autocast else contextlib.nullcontext():
+        eager = function(*args, **kwargs)  # If it is only asked for its dtypes, a compiler drops it.
+        if not any(tensor.dtype in _NARROW for tensor in tensors):
+            return eager
+        wide = function(*map(_widened, args), **{name: _widened(arg) for name, arg in kwargs.items()})
+    return _narrowed(wide, eager)
+
+
+def _widened(arg: Any) -> Any:
+    return arg.float() if isinstance(arg, Tensor) and arg.dtype in _NARROW else arg
+
+
+def _narrowed(wide: Any, like: Any) -> Any:
+    if isinstance(like, dict):
+        return {name: _narrowed(wide[name], each) for name, each in like.items()}
+    if isinstance(like, tuple | list):
+        items = [_narrowed(*each) for each in zip(wide, like, strict=True)]
+        return type(like)(*items) if hasattr(like, "_fields") else type(like)(items)
+    return wide.to(like.dtype) if isinstance(like, Tensor) else wide
