@@ -1,7 +1,8 @@
 """Runs Triton's real argument binder and compiler for a GPU that is not there, and launches nothing.
 
 `python stand_in_driver.py TARGET [WIDTH ...]` prints what each kernel compiled to as JSON. Without widths, it
-prints the host's time for a launch. With `--real-launcher`, a launch needs a C compiler, as a real one does.
+prints the host's time for a launch, and what some launches were given. With `--real-launcher`, a launch needs
+a C compiler, as a real one does.
 """
 
 import contextlib
@@ -35,7 +36,8 @@ CASES = [*MAIN, Case("layer_norm", "x:BSD weight:D bias:D")]
 class Driver:
     def __init__(self, target, builds_launcher=False):
         self._target, self._builds_launcher = target, builds_launcher
-        self.label, self.kernels = "", []
+        self.label, self.stream, self.last_launch = "", 0, None
+        self._loaded, self.launched = [], {}  # A kernel that spills is loaded, but then passed over.
         properties = {"max_shared_mem": 99 << 10, "multiprocessor_count": 132}
         self.utils = SimpleNamespace(
             get_device_properties=lambda device: properties,
@@ -50,17 +52,21 @@ class Driver:
         return 0
 
     def get_current_stream(self, device):
-        return 0
+        return self.stream
 
     def launcher_cls(self, source, metadata):
         if self._builds_launcher:
             triton.runtime.build.compile_module_from_src("#include <Python.h>", "launcher")
-        return lambda *args: None
+        return self._launch
+
+    def _launch(self, x, y, z, stream, function, *args):
+        self.launched[function] = self._loaded[function]
+        self.last_launch = function, stream
 
     def _load(self, name, binary, shared, device):
         usage = _resources(binary) if self._target.backend == "cuda" else {}
-        self.kernels.append({"kernel": name, "label": self.label, "bytes": len(binary), **usage})
-        return 1, 1, 0, 0, 1024
+        self._loaded.append({"kernel": name, "label": self.label, "bytes": len(binary), **usage})
+        return 1, len(self._loaded) - 1, 0, usage.get("spilled", 0) // 4, 1024
 
 
 def _resources(cubin):
@@ -117,7 +123,7 @@ def compile_all(driver, widths):
         batch.scale_(torch.ones((), dtype=torch.float64))
         for order in 1, 2, torch.inf:
             batch.norms(order)
-    return driver.kernels
+    return list(driver.launched.values())
 
 
 def launch_times():
@@ -133,6 +139,25 @@ def launch_times():
     return {
         name: round(min(timeit.repeat(call, number=100, repeat=9)) * 1e4, 1) for name, call in calls.items()
     }
+
+
+def launches(driver):
+    """What reaches the driver when a call differs a little from the first."""
+    numbers, found = torch.ones(9 * 4096, dtype=torch.bfloat16), {}
+    calls = {
+        "first": (0, 4, 0),
+        "again": (0, 4, 0),
+        "rows": (0, 7, 0),
+        "stream": (0, 4, 5),
+        "shifted": (1, 4, 0),
+    }
+    bind = triton.JITFunction.run
+    for name, (start, rows, driver.stream) in calls.items():
+        with mock.patch.object(triton.JITFunction, "run", autospec=True, side_effect=bind) as binder:
+            fusedops.rms_norm(numbers[start:][: rows * 4096].view(rows, 4096), numbers[:4096])
+        function, stream = driver.last_launch
+        found[name] = {"loads": driver.launched[function]["loads"], "stream": stream, "bound": binder.called}
+    return found
 
 
 def without_a_compiler():
@@ -154,11 +179,10 @@ if __name__ == "__main__":
     builds = words == ["--real-launcher"]
     driver = Driver(TARGETS[target], builds)
     with installed(driver, trusted=not builds):
-        report = (
-            without_a_compiler()
-            if builds
-            else compile_all(driver, map(int, words))
-            if words
-            else launch_times()
-        )
+        if builds:
+            report = without_a_compiler()
+        elif words:
+            report = compile_all(driver, map(int, words))
+        else:
+            report = {"launches": launches(driver), "microseconds": launch_times()}
     print(json.dumps(report))

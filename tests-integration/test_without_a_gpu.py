@@ -47,9 +47,7 @@ def test_every_kernel_compiles_without_a_warning(target):
 
 @needs_triton
 @NVIDIA
-def test_no_kernel_spills(target, request):
-    if target == "sm_90":
-        request.applymarker(pytest.mark.xfail(reason="wide rows are held in registers", strict=True))
+def test_no_kernel_spills(target):
     assert [kernel for kernel in kernels(target) if kernel["spilled"]] == []
 
 
@@ -64,14 +62,30 @@ def test_rows_move_sixteen_bytes_at_a_time(target):
 
 
 @needs_triton
-@pytest.mark.xfail(reason="rows that are not aligned are read by the element", strict=True)
 def test_so_do_those_of_an_odd_vocabulary():
-    assert all(128 in kernel["loads"] for kernel in kernels("sm_90") if is_odd(kernel))
+    odd = [kernel for kernel in kernels("sm_90") if is_odd(kernel)]
+    assert all(128 in kernel["loads"] for kernel in odd)
+    assert {"cross_entropy_backward", "linear_cross_entropy"} <= {
+        k["kernel"] for k in odd if 128 in k["stores"]
+    }
 
 
 @needs_triton
 def test_launches_can_be_timed():
-    assert all(microseconds > 0 for microseconds in report("stand_in_driver.py", "sm_90").values())
+    assert all(
+        microseconds > 0 for microseconds in report("stand_in_driver.py", "sm_90")["microseconds"].values()
+    )
+
+
+@needs_triton
+def test_launches_skip_the_binder_but_follow_alignment_and_stream():
+    assert report("stand_in_driver.py", "sm_90")["launches"] == {
+        "first": {"loads": [128], "stream": 0, "bound": True},
+        "again": {"loads": [128], "stream": 0, "bound": False},
+        "rows": {"loads": [128], "stream": 0, "bound": False},
+        "stream": {"loads": [128], "stream": 5, "bound": False},
+        "shifted": {"loads": [16, 128], "stream": 0, "bound": True},
+    }
 
 
 @needs_triton

@@ -1,4 +1,4 @@
-"""The GPU back end: chooses block sizes, and compiles and launches a program's Triton source."""
+"""The GPU back end: cuts a call into tasks, and compiles and launches a program's Triton source."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import functools
 import hashlib
 import linecache
 import math
-import re
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -18,12 +18,13 @@ from .._compiler.expression import ALL, Address, Value, apply, exp, load, where
 from .._compiler.program import Program, Result, flatten
 from . import Launch, elementary
 from .grid import Grid
-from .triton_source import Blocks, TritonSource
+from .triton_blocks import MOST_WARPS, Alignment, Blocks, alignment_of, blocks_for
+from .triton_source import TritonSource, integers
 
 
 def _exp(x: Value) -> Value:
     """The hardware's power of two, corrected for the rounding of its argument."""
-    x = where(x < -104.0, -104.0, x)
+    x = where(x < -104.0, -104.0, where(x > 89.0, 89.0, x))  # The correction must stay near 1. NaN passes.
     exponent = x * math.log2(math.e)
     return apply("exp2", exponent) * (1 + (x - exponent * math.log(2)))
 
@@ -35,10 +36,8 @@ def _sum_exp(row: Value, peak: Value) -> Value:
 
 EXPANSIONS = {**elementary.EXPANSIONS, "exp": _exp, "sum_exp": _sum_exp}
 
-_BLOCK_ELEMENTS = 2048
-_RESIDENT_WIDTH = 16384  # the widest row that is held in registers; half of it beside sums over rows
-_LOOP_WIDTH = 4096
-_SUMMING_TASKS = 1024  # several for each of a large GPU's multiprocessors
+_LONGEST_SUM = 128  # blocks that a task adds one after another, so that little error piles up
+_SINE_WORDS = 10  # `sin` and `cos` keep a table on the stack for huge arguments, which counts as spilled
 
 
 def try_out(device: torch.device) -> None:
@@ -47,7 +46,8 @@ def try_out(device: torch.device) -> None:
         program = flatten([Result(Address("y", "float32", ALL), x * x.sum())], has_rest=False, expansions={})
         grid = tile(program, Grid([3], [[16], [16]], [0, 0], 16, 0, 1))
         numbers = torch.arange(48, dtype=torch.float32, device=device).view(3, 16)
-        launcher("trial", program, grid, [])([numbers, result := torch.zeros_like(numbers)])
+        kernel = _Kernel("trial", program, blocks_for(program, grid), alignment_of(program, grid))
+        kernel.launcher(grid, [])([numbers, result := torch.zeros_like(numbers)])
         return torch.equal(result, numbers * numbers.sum(1, keepdim=True))
 
     # A new thread has none of the caller's modes, such as fake tensors.
@@ -68,30 +68,23 @@ def _is_recent(device: torch.device) -> bool:
 _capability = functools.cache(torch.cuda.get_device_capability)
 
 
-def _blocks(program: Program, grid: Grid) -> Blocks:
-    widths = program.widths(grid.width, grid.half)
-    used = {step.domain for step in program.steps}
-    columns = {domain: triton.next_power_of_2(width) for domain, width in widths.items() if domain in used}
-    looped = not program.is_elementwise and grid.width > _RESIDENT_WIDTH // (2 if program.accumulates else 1)
-    if looped or program.is_elementwise:
-        limit = _LOOP_WIDTH if looped else _BLOCK_ELEMENTS // 2
-        columns = {domain: min(width, limit) for domain, width in columns.items()}
-
-    # Triton uses 16-byte accesses only where it can prove that offsets and bounds allow them.
-    vectors = {address.name for address in program.addresses if address.part}
-    strides = [
-        s for name, each in zip(program.tensors, grid.strides, strict=True) if name in vectors for s in each
-    ]
-    multiple = math.gcd(8, grid.width, grid.half, *strides)
-    rows = max(_BLOCK_ELEMENTS // max(columns.values(), default=1), 1)
-    return Blocks(rows, columns, looped, multiple, frozenset(vectors))
+@functools.cache
+def _multiprocessors() -> int:
+    """Of the largest GPU, so that the order of a sum does not depend on which one is current."""
+    devices = map(torch.cuda.get_device_properties, range(torch.cuda.device_count()))
+    return max((device.multi_processor_count for device in devices), default=4)
 
 
 def tile(program: Program, grid: Grid) -> Grid:
-    blocks = _blocks(program, grid)
-    grid = grid._replace(tile=blocks.columns.get("all", 1) if program.is_elementwise else grid.width)
-    steps = -(-grid.rows * grid.tiles // (_SUMMING_TASKS * blocks.rows)) if program.accumulates else 1
-    return grid._replace(chunk_rows=blocks.rows * min(steps, 128))
+    blocks = blocks_for(program, grid)
+    grid = grid._replace(tile=blocks.widest if program.is_elementwise else grid.width, chunk_rows=blocks.rows)
+    if not program.accumulates:
+        return grid
+    # Each chunk writes partial sums, so there are only as many as keep every multiprocessor busy.
+    tasks = _multiprocessors() * MOST_WARPS // blocks.warps
+    chunks = max(tasks // (grid.rows // grid.span * grid.tiles), 1)
+    waves = -(-grid.chunks // (chunks * _LONGEST_SUM))
+    return grid._replace(chunk_rows=blocks.rows * -(-grid.chunks // (chunks * waves)))
 
 
 def transposer(name: str, grid: Grid, itemsize: int, apart: int) -> None:
@@ -99,30 +92,75 @@ def transposer(name: str, grid: Grid, itemsize: int, apart: int) -> None:
 
 
 def launcher(name: str, program: Program, grid: Grid, options: list[float]) -> Launch:
-    blocks = _blocks(program, grid)
-    source = TritonSource(name, program, grid, blocks)
-    kernel = _compile(name, source.text())[(grid.tasks,)]
-    numbers = [*options, *source.integers.values()]
-    elements = blocks.rows * max(blocks.columns.values(), default=1)
-    warps = min(max(elements // 512, 1), 16)
-    paired = [slot for slot, dtype in enumerate(program.dtypes) if dtype == "complex64"]
-
-    def launch(operands: list[Tensor]) -> None:
-        for slot in paired:
-            operands[slot] = torch.view_as_real(operands[slot])
-        with torch.cuda.device_of(operands[0]):
-            kernel(*operands, *numbers, num_warps=warps, enable_fp_fusion=True)
-
-    return launch
+    return _kernel(name, program, blocks_for(program, grid), alignment_of(program, grid)).launcher(
+        grid, options
+    )
 
 
-@functools.cache
-def _compile(name: str, text: str) -> Any:
+class _Kernel:
+    """A program's source, and what it compiled to for each device and alignment of the pointers."""
+
+    def __init__(self, name: str, program: Program, blocks: Blocks, alignment: Alignment) -> None:
+        self.name, self.program, self.blocks, self.alignment = name, program, blocks, alignment
+        self.function = _jit(TritonSource(name, program, blocks, alignment))
+        self.binaries: dict[tuple[int, ...], tuple[Any, Blocks]] = {}
+
+    def launcher(self, grid: Grid, options: list[float]) -> Launch:
+        options = [float(option) for option in options]
+        if not isinstance(self.function, triton.JITFunction):  # the interpreter
+            run = self.function[(grid.tasks,)]
+            return lambda operands: run(*map(_real, operands), *options, *integers(grid))
+
+        runners: dict[tuple[int, ...], tuple[Callable[..., None], list[float]]] = {}
+
+        def launch(operands: list[Tensor]) -> None:
+            device = operands[0].get_device()
+            if device >= 0 and device != torch.cuda.current_device():
+                with torch.cuda.device(device):
+                    return launch(operands)
+            # The kernel is not specialized on its numbers, so this is all that Triton's binder would find.
+            pointers = [operand.data_ptr() for operand in operands]
+            key = device, *[pointer % 16 == 0 for pointer in pointers]
+            if key not in runners:
+                if key not in self.binaries:
+                    self.binaries[key] = self.compile(operands, [*options, *integers(grid)])
+                binary, blocks = self.binaries[key]
+                # Smaller blocks leave the chunks as they are, since the partial sums are laid out by them.
+                tiled = grid._replace(tile=blocks.widest) if self.program.is_elementwise else grid
+                runners[key] = binary[tiled.tasks, 1, 1], [*options, *integers(tiled)]
+            run, numbers = runners[key]
+            return run(*pointers, *numbers)  # on the current stream
+
+        return launch
+
+    def compile(self, operands: list[Tensor], numbers: list[float]) -> tuple[Any, Blocks]:
+        """Step down to smaller blocks while the compiler spills registers."""
+        # On AMD, Triton would compile for offsets of 32 bits if it saw that these tensors are small.
+        pointers = [triton.reinterpret(tensor, tensor.dtype) for tensor in map(_real, operands)]
+        allowed = _SINE_WORDS if self.program.ops & {"sin", "cos"} else 0
+        function, blocks = self.function, self.blocks
+        while True:
+            binary = function.warmup(
+                *pointers, *numbers, grid=(1,), num_warps=blocks.warps, enable_fp_fusion=True
+            )
+            binary[1, 1, 1]  # loads it, which counts the spills
+            if binary.n_spills <= allowed or not (smaller := blocks.smaller(self.program)):
+                return binary, blocks
+            function, blocks = _kernel(self.name, self.program, smaller, self.alignment).function, smaller
+
+
+_kernel = functools.cache(_Kernel)
+
+
+def _real(tensor: Tensor) -> Tensor:
+    return torch.view_as_real(tensor) if tensor.is_complex() else tensor
+
+
+def _jit(source: TritonSource) -> Any:
+    text = source.text()
     # Triton reads a kernel's source back through `inspect`, which looks in the line cache.
-    filename = f"<fusedops {name} {hashlib.sha256(text.encode()).hexdigest()[:16]}>"
+    filename = f"<fusedops {source.name} {hashlib.sha256(text.encode()).hexdigest()[:16]}>"
     linecache.cache[filename] = (len(text), None, text.splitlines(keepends=True), filename)
     namespace = {"__name__": __name__, "tl": triton.language}
-    exec(compile(text, filename, "exec"), namespace)
-    # Triton would otherwise compile again whenever one of these is 1 or a multiple of 16.
-    counts = re.findall(r"\b(?:tiles|chunks|span|chunk_rows|size\d+)\b", text.partition("\n")[0])
-    return triton.jit(namespace[name], do_not_specialize=counts)
+    exec(compile(text, filename, "exec", dont_inherit=True), namespace)
+    return triton.jit(namespace[source.name], do_not_specialize=source.integers)

@@ -5,11 +5,11 @@ from __future__ import annotations
 import contextlib
 import math
 from collections.abc import Iterator
-from typing import NamedTuple
 
 from .._compiler.expression import ALL, FLOAT8, Address
 from .._compiler.program import Program, Step, Store, Sweep
 from .grid import Grid
+from .triton_blocks import Alignment, Blocks
 
 _TEMPLATES = {
     "add": "{} + {}",
@@ -31,7 +31,7 @@ _TEMPLATES = {
     "sqrt": "tl.sqrt_rn({})",
     "exp2": "tl.exp2({})",
     "log": "tl.log({})",
-    "where": "tl.where({}, {}, {})",
+    "where": "tl.where({}.to(tl.int1), {}, {})",
     "pair": "tl.join({}, {})",
     "member": "tl.split({})[{attr}]",
     "equals": "{} == {attr}",
@@ -40,27 +40,50 @@ _TEMPLATES = {
     "round": "{}.to(tl.{attr}).to(tl.float32)",
     "exponent": "({}.to(tl.int32, bitcast=True) << 23).to(tl.float32, bitcast=True)",
     "copysign": "tl.where({1}.to(tl.int32, bitcast=True) < 0, tl.abs({0}) * -1.0, tl.abs({0}))",
-    "option": "tl.full([1, 1], {attr}, tl.float32)",
+    "option": "tl.full([1, 1], option_{attr}, tl.float32)",
     "width": "tl.full([1, 1], all_width, tl.float32)",
 }
 _IDENTITY = {"sum": "0.0", "max": "float('-inf')", "running_sum_exp": "float('-inf')"}
 _LOWEST = "tl.full([1, 1], -3.4028234e38, tl.float32)"  # a peak of -inf would give NaN
 
 
-class Blocks(NamedTuple):
-    rows: int
-    columns: dict[str, int]  # by domain
-    looped: bool  # rows are too wide for registers, so each sweep reads them again
-    multiple: int  # divides the widths, and the strides of the vector tensors
-    vectors: frozenset[str]  # tensors with more than one number a row
+def integers(grid: Grid) -> list[int]:
+    """The arguments that follow a kernel's tensors and options, in the order of `TritonSource.integers`."""
+    strides = [s for each in (*grid.strides, grid.chunk_strides) for s in each if s]
+    return [
+        grid.tiles,
+        grid.chunks,
+        grid.span,
+        grid.chunk_rows,
+        grid.width,
+        grid.half,
+        *grid.sizes[1:],
+        *strides,
+    ]
+
+
+def _multiple(integer: str, of: int) -> str:
+    """Rounds down, which shows Triton what divides the result."""
+    return integer if of == 1 else f"({integer} // {of} * {of})"
 
 
 class TritonSource:
-    """The kernel takes the program's tensors, its options, and then `integers`."""
+    """One kernel for all grids of an alignment. A formula's names get prefixes, so that none clashes."""
 
-    def __init__(self, name: str, program: Program, grid: Grid, blocks: Blocks) -> None:
-        self.name, self.program, self.grid, self.blocks = name, program, grid, blocks
-        self.integers: dict[str, int] = {}
+    def __init__(self, name: str, program: Program, blocks: Blocks, alignment: Alignment) -> None:
+        self.name, self.program, self.blocks, self.alignment = name, program, blocks, alignment
+        self.multiples = dict(zip(program.tensors, alignment.strides, strict=True))
+        self.dims = len(alignment.strides[0]) - 1
+        self.peeled = alignment.peeled if blocks.looped else ()
+        self.is_aligned = False  # whether the current block is between a peeled row's head and tail
+        self.block_columns = dict(blocks.domains)
+        self.integers = ["tiles", "chunks", "span", "chunk_rows", "width", "half"]
+        self.integers += [f"size{dim}" for dim in range(1, self.dims)]
+        for tensor, multiples in self.multiples.items():
+            self.integers += [f"stride{dim}_of_{tensor}" for dim in range(self.dims) if multiples[dim]]
+        self.integers += [
+            f"stride{self.dims}_of_{tensor}" for tensor, each in self.multiples.items() if each[-1]
+        ]
         self.lines: list[str] = []
         self.depth = 1
         self.known: set[int] = set()
@@ -74,8 +97,8 @@ class TritonSource:
     def text(self) -> str:
         self.locate_task()
         if not self.blocks.looped:
-            for domain in self.blocks.columns:
-                self.set_columns(domain, "start")
+            for domain in self.block_columns:
+                self.set_columns(domain, "start" if self.program.is_elementwise else "0")
             for store, total in self.sums.items():
                 shape = self.shape(store.address, self.blocks.rows)
                 self.line(f"{total} = tl.zeros({shape}, tl.float32)")
@@ -91,8 +114,10 @@ class TritonSource:
         if not self.blocks.looped:
             for store, total in self.sums.items():
                 self.write_sum(store, total)
-        parameters = [f"{name}_base" for name in self.program.tensors] + self.program.options
-        return "\n".join([f"def {self.name}({', '.join([*parameters, *self.integers])}):", *self.lines, ""])
+        parameters = [f"base_of_{name}" for name in self.program.tensors]
+        parameters += [f"option_{name}" for name in self.program.options]
+        parameters += [f"{name}: tl.int64" for name in self.integers]
+        return "\n".join([f"def {self.name}({', '.join(parameters)}):", *self.lines, ""])
 
     def line(self, text: str) -> None:
         self.lines.append("    " * self.depth + text)
@@ -104,74 +129,106 @@ class TritonSource:
         yield
         self.depth -= 1
 
-    def integer(self, name: str, value: int, multiple: int = 1) -> str:
-        self.integers[name] = value // multiple
-        return name if multiple == 1 else f"(tl.cast({name}, tl.int64) * {multiple})"
-
     # Addresses
 
     def locate_task(self) -> None:
-        grid, multiple = self.grid, self.blocks.multiple
-        for name in ("tiles", "chunks", "span", "chunk_rows"):
-            self.integer(name, getattr(grid, name))
         self.line("task = tl.program_id(0).to(tl.int64)")
-        self.line("chunk = task // tiles")
-        self.line(f"start = task % tiles * {self.blocks.columns.get('all', 0)}")
+        if self.program.is_elementwise:
+            self.line("chunk = task // tiles")
+            self.line(f"start = task % tiles * {self.blocks.widest}")
+        else:
+            self.line("chunk = task")
         self.line("first = chunk // chunks * span + chunk % chunks * chunk_rows")
         self.line("last = tl.minimum(first + chunk_rows, (chunk // chunks + 1) * span)")
-        self.line(f"all_width = {self.integer('width', grid.width, multiple)}")
-        if grid.half:
-            self.line(f"half_width = {self.integer('half', grid.half, multiple)}")
+        self.line(f"all_width = {_multiple('width', self.alignment.width)}")
+        if self.alignment.half:
+            self.line(f"half_width = {_multiple('half', self.alignment.half)}")
             self.line("rest_width = all_width - 2 * half_width")
         for domain, width in self.program.fixed_widths.items():
             self.line(f"{domain}_width = {width}")
 
     def locate_rows(self) -> None:
-        grid = self.grid
-        self.line(f"index0 = top + tl.arange(0, {self.blocks.rows})[:, None]")
+        self.line(f"index0 = top + tl.arange(0, {self.blocks.rows}).to(tl.int64)[:, None]")
         self.line("live = index0 < last")
-        for dim in range(len(grid.sizes) - 1, 0, -1):
-            size = self.integer(f"size{dim}", grid.sizes[dim])
-            self.line(f"index{dim} = index0 % {size}")
-            self.line(f"index0 = index0 // {size}")
-        for name, strides in zip(self.program.tensors, grid.strides, strict=True):
-            terms = [f"index{dim} * {self.stride(name, dim, s)}" for dim, s in enumerate(strides) if s]
-            self.line(f"{name}_rows = {name}_base + {' + '.join(terms) or 'index0 * 0'}")
+        for dim in range(self.dims - 1, 0, -1):
+            self.line(f"index{dim} = index0 % size{dim}")
+            self.line(f"index0 = index0 // size{dim}")
+        for name, multiples in self.multiples.items():
+            terms = [f"index{dim} * {self.stride(name, dim)}" for dim in range(self.dims) if multiples[dim]]
+            self.line(f"offset_of_{name} = {' + '.join(terms) or 'index0 * 0'}")
+            self.line(f"rows_of_{name} = base_of_{name} + offset_of_{name}")
+        if self.peeled:
+            unit = self.alignment.unit
+            self.line(f"head = -offset_of_{self.peeled[0]} & {unit - 1}")
+            self.line(f"body_width = {_multiple('(all_width - head)', unit)}")
+            for name in self.peeled:
+                self.line(
+                    f"body_of_{name} = base_of_{name} + {_multiple(f'(offset_of_{name} + head)', unit)}"
+                )
 
-    def stride(self, name: str, dim: int | str, stride: int) -> str:
-        multiple = self.blocks.multiple if name in self.blocks.vectors else 1
-        complex64 = self.program.dtypes[self.program.tensors.index(name)] == "complex64"
-        return self.integer(f"{name}_stride{dim}", stride * (2 if complex64 else 1), multiple)
+    def stride(self, name: str, dim: int) -> str:
+        stride = _multiple(f"stride{dim}_of_{name}", self.multiples[name][dim])
+        is_complex = self.program.dtypes[self.program.tensors.index(name)] == "complex64"
+        return f"{stride} * 2" if is_complex else stride
 
     def set_columns(self, domain: str, start: str) -> None:
-        columns = self.blocks.columns[domain]
+        columns = self.block_columns[domain]
         self.line(f"{domain}_columns = {start} + tl.arange(0, {columns})[None, :]")
         self.line(f"{domain}_pairs = 2 * {start} + tl.arange(0, {2 * columns})[None, :]")
+        self.line(f"{domain}_exists = {domain}_columns < {domain}_width")
+
+    def column_loops(self, domain: str) -> Iterator[None]:
+        """Open each of the loops that together cover a wide row, for the caller to fill."""
+        columns = self.block_columns[domain]
+        if self.peeled and domain == "all":
+            # Head and tail share a block. No two threads have the same column, which one might overwrite.
+            self.block_columns[domain] = 64 * self.blocks.warps
+            with self.block("for _ in range(1):"):  # a scope, since these values have another shape
+                self.line(f"lanes = tl.arange(0, {self.block_columns[domain]})[None, :]")
+                self.line("all_columns = tl.where(lanes < head, lanes, lanes + body_width)")
+                self.line("all_exists = all_columns < all_width")
+                yield
+            self.block_columns[domain], self.is_aligned = columns, True
+        with self.block(f"for left in range(0, {domain}_width, {columns}):"):
+            if self.is_aligned:
+                self.line(f"body_columns = left + tl.arange(0, {columns})[None, :]")
+                self.line("all_columns = head + body_columns")
+                self.line("all_exists = body_columns < body_width")
+            else:
+                self.set_columns(domain, "left")
+            yield
+        self.is_aligned = False
 
     def shape(self, address: Address, rows: int) -> list[int]:
         part = address.part or ALL
-        return [rows, self.blocks.columns[part.domain] if address.part else 1, *([2] if part.paired else [])]
+        return [rows, self.block_columns[part.domain] if address.part else 1, *([2] if part.paired else [])]
 
-    def columns(self, address: Address) -> tuple[str, str]:
-        """A block's offsets within its rows, and which of them exist."""
+    def columns(self, address: Address, rows: str = "") -> tuple[str, str]:
+        """A block's pointers, and which of its columns exist."""
         assert address.part
+        if self.is_aligned and address.name in self.peeled:
+            return f"body_of_{address.name} + body_columns", "all_exists"
         domain, halves_before, paired, offset = address.part
-        skip = f"{halves_before} * half_width + " if halves_before else f"{offset} + " if offset else ""
+        start = rows or f"rows_of_{address.name}"
+        if halves_before:
+            start += f" + {halves_before} * half_width"
+        if offset:
+            start += f" + {offset * (2 if address.dtype == 'complex64' else 1)}"
         if paired:
-            return f"{skip}{domain}_pairs", f"({domain}_pairs < 2 * {domain}_width)"
-        return f"{skip}{domain}_columns", f"({domain}_columns < {domain}_width)"
+            return f"{start} + {domain}_pairs", f"({domain}_pairs < 2 * {domain}_width)"
+        return f"{start} + {domain}_columns", f"{domain}_exists"
 
     # Memory
 
     def load(self, address: Address) -> str:
-        rows = f"{address.name}_rows"
+        rows = f"rows_of_{address.name}"
         if address.part is None and address.dtype == "complex64":
             return f"tl.join(tl.load({rows}, live), tl.load({rows} + 1, live))"
         if address.part is None:
             loaded = f"tl.load({rows}, live)"
         else:
-            offsets, exists = self.columns(address)
-            loaded = f"tl.load({rows} + {offsets}, live & {exists})"
+            pointers, exists = self.columns(address)
+            loaded = f"tl.load({pointers}, live & {exists})"
             if address.part.paired:
                 loaded = f"tl.reshape({loaded}, {self.shape(address, self.blocks.rows)})"
         return loaded if address.dtype in ("int64", "int32") else f"{loaded}.to(tl.float32)"
@@ -182,7 +239,7 @@ class TritonSource:
 
     def store(self, store: Store) -> None:
         address, value = store.address, self.value(store.step)
-        rows = f"{address.name}_rows"
+        rows = f"rows_of_{address.name}"
         if address.dtype in FLOAT8:
             value = self.on_float8_grid(value, *FLOAT8[address.dtype])
         if store.accumulate:
@@ -193,9 +250,9 @@ class TritonSource:
             else:
                 self.line(f"{self.sums[store]} += {share}")
         elif address.part:
-            offsets, exists = self.columns(address)
+            pointers, exists = self.columns(address)
             block = self.flat(address, value, self.blocks.rows)
-            self.line(f"tl.store({rows} + {offsets}, {block}, live & {exists})")
+            self.line(f"tl.store({pointers}, {block}, live & {exists})")
         else:
             self.line(f"tl.store({rows}, {value}, live)")
 
@@ -208,9 +265,9 @@ class TritonSource:
 
     def write_sum(self, store: Store, block: str) -> None:
         name = store.address.name
-        offsets, exists = self.columns(store.address)
-        stride = self.stride(name, "_chunk", self.grid.chunk_strides[self.program.tensors.index(name)])
-        pointers = f"{name}_base + chunk * {stride} + {offsets}"
+        pointers, exists = self.columns(
+            store.address, f"base_of_{name} + chunk * {self.stride(name, self.dims)}"
+        )
         total = self.flat(store.address, f"tl.sum({block}, 0, keep_dims=True)", 1)
         if self.blocks.looped:
             is_begun = "(tl.full([1, 1], top, tl.int64) > first)"
@@ -233,14 +290,13 @@ class TritonSource:
             # The blocks' sums are added in float64, so that no error piles up.
             sums = [f"v{index}" for index in sweep.reductions if self.program.steps[index].op != "max"]
             self.cast(sums, "float64")
-            with self.block(f"for left in range(0, {domain}_width, {self.blocks.columns[domain]}):"):
-                self.set_columns(domain, "left")
+            for _ in self.column_loops(domain):
                 for index, block in self.body(sweep).items():
                     self.reduce(index, block, first=False)
+                self.known = set(numbers)
             self.cast(sums, "float32")
             if any(store.accumulate for store in sweep.stores):
                 self.line("tl.debug_barrier()")  # the next row reads these sums back
-            self.known = numbers
         self.known.update(sweep.reductions)
 
     def cast(self, names: list[str], dtype: str) -> None:
@@ -266,7 +322,7 @@ class TritonSource:
         """Write the sweep's stores, and give what each of its reductions takes in."""
         for store in sweep.stores:
             self.store(store)
-        exists, steps = f"{sweep.domain}_columns < {sweep.domain}_width", self.program.steps
+        exists, steps = f"{sweep.domain}_exists", self.program.steps
         return {
             index: f"tl.where({exists}, {self.value(steps[index].args[0])}, {_IDENTITY[steps[index].op]})"
             for index in sweep.reductions
@@ -289,7 +345,7 @@ class TritonSource:
             assert step.domain
             source = self.program.steps[step.args[0]]
             members = [2] if source.op == "load" and source.attr.dtype == "complex64" else []
-            shape = [self.blocks.rows, self.blocks.columns[step.domain], *members]
+            shape = [self.blocks.rows, self.block_columns[step.domain], *members]
             return f"tl.broadcast_to({args[0]}, {shape})"
         if step.op == "div" and (step.domain is None or self.writes_float32):
             return f"tl.div_rn({args[0]}, {args[1]})"
