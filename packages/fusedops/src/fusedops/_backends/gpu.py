@@ -46,6 +46,7 @@ def try_out(device: torch.device) -> None:
         program = flatten([Result(Address("y", "float32", ALL), x * x.sum())], has_rest=False, expansions={})
         grid = tile(program, Grid([3], [[16], [16]], [0, 0], 16, 0, 1))
         numbers = torch.arange(48, dtype=torch.float32, device=device).view(3, 16)
+        # Built anew, so that a kernel which fails is not kept.
         kernel = _Kernel("trial", program, blocks_for(program, grid), alignment_of(program, grid))
         kernel.launcher(grid, [])([numbers, result := torch.zeros_like(numbers)])
         return torch.equal(result, numbers * numbers.sum(1, keepdim=True))
@@ -92,9 +93,8 @@ def transposer(name: str, grid: Grid, itemsize: int, apart: int) -> None:
 
 
 def launcher(name: str, program: Program, grid: Grid, options: list[float]) -> Launch:
-    return _kernel(name, program, blocks_for(program, grid), alignment_of(program, grid)).launcher(
-        grid, options
-    )
+    kernel = _kernel(name, program, blocks_for(program, grid), alignment_of(program, grid))
+    return kernel.launcher(grid, options)
 
 
 class _Kernel:
