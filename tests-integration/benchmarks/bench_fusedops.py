@@ -10,7 +10,7 @@ from functools import partial
 
 import torch
 import torch.nn.functional as F
-from timer import Race, compiled, peak_bytes
+from timer import Race, compiled, medians, peak_bytes
 
 import fusedops
 from fusedops._runtime.memory import advise_huge_pages
@@ -18,6 +18,7 @@ from fusedops._runtime.memory import advise_huge_pages
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
 SIZES = {"large": (7200, 4608), "medium": (256, 3072), "small": (4, 3072)}
 HEAD = 128
+FEW_ROWS = 4, 768
 
 
 def rotate(x, cos, sin):
@@ -146,6 +147,44 @@ def head_race(dtype, rows=2048, width=576, classes=49152):
     return Race(ours, rivals, notes={"peak": peaks})
 
 
+def launch_race(op, race):
+    """A few rows, against the eager code that the op replaces and against one native op."""
+    kinds, ours, plain = OPS[op]
+    plain = (lambda a, b, c: a + b * c) if op == "mul_add" else plain
+    inputs = [operand(kind, *FEW_ROWS, torch.float32) for kind in kinds.split()]
+    if race == "forward":
+        inputs, x = [tensor.detach() for tensor in inputs], torch.randn(FEW_ROWS)
+        native = medians({"ours": partial(ours, *inputs), "op": partial(torch.addcmul, x, x, x)}, 0.2)
+        notes = {"time": f"{native['ours'] / native['op']:.1f} addcmuls"}
+        return Race(partial(ours, *inputs), {"eager": partial(plain, *inputs)}, notes=notes)
+    leaves = [tensor for tensor in inputs if tensor.requires_grad]
+    grads = [torch.randn_like(output) for output in as_tuple(ours(*inputs))]
+
+    def both_passes(function):
+        return lambda: torch.autograd.grad(function(*inputs), leaves, grads)
+
+    return Race(both_passes(ours), {"eager": both_passes(plain)})
+
+
+def new_rows_race(op):
+    """Another number of rows at each call, against as many calls on their mean."""
+    kinds, ours, plain = OPS[op]
+
+    def calls(function, counts):
+        batches = [[operand(k, n, HEAD, torch.float32).detach() for k in kinds.split()] for n in counts]
+
+        def run():
+            for inputs in batches:
+                function(*inputs)
+
+        return run
+
+    counts = range(2, 63)
+    repeated = medians({"new": calls(ours, counts), "same": calls(ours, [32] * len(counts))}, 0.2)
+    notes = {"time": f"{repeated['new'] / repeated['same']:.2f} of a repeated shape's"}
+    return Race(calls(ours, counts), {"eager": calls(plain, counts)}, notes=notes)
+
+
 FIRST_CALL = """
 import time, torch, fusedops
 x = torch.ones(4, 64)
@@ -176,6 +215,10 @@ def cases():
     for name, dtype in (DTYPES | {"complex64": torch.complex64}).items():
         for side in 2048, 4096:
             yield f"angle {side}x{side} {name} forward", partial(angle_race, dtype, side)
+    for op in OPS:
+        for name in "forward", "both":
+            yield f"launch {op} fp32 {name}", partial(launch_race, op, name)
+        yield f"new_rows {op} fp32 forward", partial(new_rows_race, op)
     passes = {"forward": forward_race, "both": training_race}
     for size, dtype, name, op in itertools.product(SIZES, DTYPES, passes, OPS):
         yield f"{op} {size} {dtype} {name}", partial(op_race, op, size, dtype, passes[name])

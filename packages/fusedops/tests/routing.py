@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from fusedops import _backends
-from fusedops._runtime.kernel import PLANS
+from fusedops._runtime.kernel import forget_plans
 
 
 def _interpreted_cast(original):
@@ -40,7 +40,8 @@ def route_cpu_to(name):
     with contextlib.ExitStack() as stack:
         stack.enter_context(mock.patch.object(_backends, "_device_backend", lambda device_type: name))
         stack.enter_context(mock.patch.dict(_backends._chosen, clear=True))
-        stack.enter_context(mock.patch.dict(PLANS, clear=True))
+        forget_plans()
+        stack.callback(forget_plans)
         if name == "triton":
             from triton.runtime.interpreter import InterpreterBuilder as Builder
 

@@ -14,6 +14,7 @@ _AFTER_AUTOGRAD = torch._C._after_autograd_keyset
 any_requires_grad = torch._C._any_requires_grad
 parse_schema = torch._C.parse_schema
 
+_DEVICE_KEYS = "CPU", "CUDA", "MPS", "XPU", "PrivateUse1"
 _direct: dict[int, bool] = {}
 
 
@@ -21,18 +22,19 @@ def is_direct(keys: DispatchKeySet) -> bool:
     """Whether nothing (a mode, a subclass, a lazy conjugate) stands between autograd and the device."""
     bits = keys.raw_repr()
     if bits not in _direct:
-        _direct[bits] = (keys & _AFTER_AUTOGRAD).highestPriorityTypeId() in (
-            DispatchKey.CPU,
-            DispatchKey.CUDA,
-        )
+        _direct[bits] = (keys & _AFTER_AUTOGRAD).highestPriorityTypeId().name in _DEVICE_KEYS
     return _direct[bits]
 
 
-_PLAIN_KEYS = "CPU CUDA AutogradCPU AutogradCUDA AutocastCPU AutocastCUDA ADInplaceOrView BackendSelect"
+_PLAIN_KEYS = [
+    *(kind + device for device in _DEVICE_KEYS for kind in ("", "Autograd", "Autocast")),
+    *("ADInplaceOrView", "BackendSelect"),
+]
 _OTHER_KEYS = ~functools.reduce(
-    operator.or_, (DispatchKeySet(getattr(DispatchKey, key)).raw_repr() for key in _PLAIN_KEYS.split())
+    operator.or_, (DispatchKeySet(getattr(DispatchKey, key)).raw_repr() for key in _PLAIN_KEYS)
 )
 _keys_of, _keys_of_thread = torch._C._dispatch_keys, torch._C._dispatch_tls_local_include_set
+_count_dispatch_modes = torch._C._len_torch_dispatch_stack
 _has_function_mode, _is_profiling = (
     torch._C._is_torch_function_mode_enabled,
     torch._C._autograd._profiler_enabled,
@@ -44,7 +46,17 @@ def needs_dispatcher(tensors: Sequence[torch.Tensor | None]) -> bool:
 
     If none has, an op can skip the dispatcher, which costs as much as a kernel on a few rows.
     """
-    return are_special(tensors) or _has_function_mode() or _is_profiling()
+    return are_special(tensors) or is_watched()
+
+
+def is_watched() -> bool:
+    """Whether a function mode or the profiler expects to see each op."""
+    return _has_function_mode() or _is_profiling()
+
+
+def escapes_guards() -> bool:
+    """Whether a dispatch mode or forward-mode AD is active, which `tensor_guard` does not notice."""
+    return forward_ad._current_level >= 0 or _count_dispatch_modes() > 0
 
 
 def are_special(tensors: Sequence[torch.Tensor | None]) -> bool:
@@ -54,6 +66,24 @@ def are_special(tensors: Sequence[torch.Tensor | None]) -> bool:
         if tensor is not None:
             bits |= _keys_of(tensor).raw_repr()
     return bool(bits & _OTHER_KEYS) or forward_ad._current_level >= 0
+
+
+# torch.compile's own guard and allocator. They are in C++, so using them does not import torch._dynamo.
+_guards: Any = torch._C._dynamo.guards
+empty_on_cpu = _guards._empty_strided_cpu
+# The address of a tensor's implementation. A pointer to that word is a handle for the stable C interface.
+IMPLEMENTATION = "_cdata"
+is_deterministic = torch._C._get_deterministic_algorithms
+
+
+def tensor_guard(
+    tensors: Sequence[torch.Tensor], sizes: list[list[int | None]], strides: list[list[int | None]]
+) -> Callable[..., bool]:
+    """A test for these tensors' classes, dtypes, devices, `requires_grad`, and any sizes and strides.
+
+    It also compares dispatch keys, with the thread's, so it notices torch.func and tracers.
+    """
+    return _guards.TensorGuards(*tensors, dynamic_dims_sizes=sizes, dynamic_dims_strides=strides).check
 
 
 def below_autograd(op: Any, keys: DispatchKeySet, args: tuple[Any, ...]) -> Any:

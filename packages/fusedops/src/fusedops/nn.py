@@ -18,10 +18,11 @@ class RMSNorm(torch.nn.RMSNorm):
     def forward(self, x: Tensor) -> Tensor:
         if _is_foreign(x):
             return super().forward(x)
-        if may_be_channels_last(x) or _suits_torch(x, self.weight):
+        weight = self.weight
+        if may_be_channels_last(x) or _suits_torch(x, weight):
             return super().forward(x).to(x.dtype)
         eps = default_eps(x) if self.eps is None else self.eps
-        return _normalize(rms_norm, self.normalized_shape, eps, x, self.weight)
+        return _normalize(rms_norm, self.normalized_shape, eps, x, weight)
 
 
 class LayerNorm(torch.nn.LayerNorm):
@@ -30,9 +31,10 @@ class LayerNorm(torch.nn.LayerNorm):
     def forward(self, input: Tensor) -> Tensor:
         if _is_foreign(input):
             return super().forward(input)
-        if _suits_torch(input, self.weight):
+        weight = self.weight  # A module is slow to find its parameters.
+        if _suits_torch(input, weight):
             return super().forward(input).to(input.dtype)
-        return _normalize(layer_norm, self.normalized_shape, self.eps, input, self.weight, self.bias)
+        return _normalize(layer_norm, self.normalized_shape, self.eps, input, weight, self.bias)
 
 
 def may_be_channels_last(x: Tensor) -> bool:
@@ -54,11 +56,11 @@ def _suits_torch(x: Tensor, weight: Tensor | None) -> bool:
 def _normalize(
     norm: Callable[..., Tensor], shape: tuple[int, ...], eps: float, x: Tensor, *affine: Tensor | None
 ) -> Tensor:
+    if len(shape) == 1 and x.dim() and x.shape[-1] == shape[0]:
+        return norm(x, *affine, eps=eps).contiguous()
     if x.shape[-len(shape) :] != shape:
         raise ArgumentError(
             f"fusedops.{norm.__name__}: x has shape {tuple(x.shape)}, but normalized_shape is {shape}"
         )
-    if len(shape) == 1:
-        return norm(x, *affine, eps=eps).contiguous()
     flat = [None if tensor is None else tensor.flatten(-len(shape)) for tensor in (x, *affine)]
     return norm(*flat, eps=eps).contiguous().unflatten(-1, shape)

@@ -8,7 +8,7 @@ import importlib.util
 import os
 import warnings
 from collections.abc import Callable, Sequence
-from typing import Protocol, cast
+from typing import NamedTuple, Protocol, cast
 
 import torch
 from torch import Tensor
@@ -31,6 +31,19 @@ _KERNEL_DTYPES = (
 )
 
 
+FREED = -1
+
+
+class Table(NamedTuple):
+    """A launch. `start` takes fresh bytes: these words, the options, and the tensors' implementations.
+
+    It returns 0 if it ran, and `FREED`, with nothing written, if a tensor's storage is too short.
+    """
+
+    start: Callable[[bytes], int]
+    words: list[int]
+
+
 class Backend(Protocol):
     """What a module that compiles programs provides."""
 
@@ -42,6 +55,21 @@ class Backend(Protocol):
 
     def supports(self, tensor: Tensor) -> bool: ...
     def tile(self, program: Program, grid: Grid) -> Grid: ...
+
+
+class TableBackend(Backend, Protocol):
+    """One that is given addresses. Its grids hold a plan's `Size`s, and so stand for any number of rows."""
+
+    def table(self, program: Program, grid: Grid, extents: list[int]) -> Table:
+        """`extents` are the elements that each tensor's storage must hold from its offset on."""
+
+    def transposing_table(self, grid: Grid, itemsize: int, apart: int, extent: int) -> Table | None:
+        """A copy from a source whose columns lie `apart`, if there is a quicker one than PyTorch's."""
+
+
+class TensorBackend(Backend, Protocol):
+    """One that is given tensors, and is asked again for each exact shape."""
+
     def launcher(self, name: str, program: Program, grid: Grid, options: list[float]) -> Launch: ...
     def transposer(self, name: str, grid: Grid, itemsize: int, apart: int) -> Launch | None:
         """A copy from a source whose columns lie `apart`, if there is a quicker one than PyTorch's."""

@@ -11,8 +11,8 @@ import functools
 import hashlib
 import operator
 import platform
-import struct
 import sys
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -26,7 +26,7 @@ from numba.extending import intrinsic
 from torch import Tensor
 
 from .._compiler.program import Program
-from . import Launch, elementary
+from . import FREED, Table, elementary
 from .grid import Grid
 from .simd import RowLoop
 from .transposition import Transposition
@@ -35,7 +35,8 @@ EXPANSIONS = elementary.EXPANSIONS
 
 _TASK_ELEMENTS = 1 << 14
 _THREAD_ELEMENTS = 1 << 15  # less work than this is not worth waking a thread for
-_MAX_TENSORS = 32
+_MAX_TENSORS = 128  # inputs and outputs together
+_HEAD = 14  # the words of a table that come before its sizes
 _WORDS = types.CPointer(types.int64)
 _ROWS = types.void(_WORDS, _WORDS, _WORDS, types.int64, types.int64, types.int64, types.int64)
 
@@ -46,9 +47,16 @@ def _torch_library() -> ctypes.CDLL:
     return ctypes.CDLL(str(bundled) if bundled.exists() else name)
 
 
-# Part of PyTorch's stable C interface (torch/csrc/stable/c/shim.h).
-_parallel_for = _torch_library().torch_parallel_for
-_parallel_for.argtypes = ctypes.c_int64, ctypes.c_int64, ctypes.c_int64, ctypes.c_void_p, ctypes.c_char_p
+# Part of PyTorch's stable C interface (torch/csrc/stable/c/shim.h). Cached code cannot hold their addresses.
+_TORCH_FUNCTIONS = [
+    ctypes.cast(getattr(_torch_library(), name), ctypes.c_void_p).value or 0
+    for name in (
+        "torch_parallel_for",
+        "aoti_torch_get_storage_offset",
+        "aoti_torch_get_storage_size",
+        "aoti_torch_get_data_ptr",
+    )
+]
 
 
 _PROCESSOR = cpu_target.target_context.codegen().magic_tuple()
@@ -83,47 +91,66 @@ def _lanes(program: Program, grid: Grid) -> int:
     return 8 if columns < 48 and columns % lanes else lanes
 
 
-def launcher(name: str, program: Program, grid: Grid, options: list[float]) -> Launch:
+def table(program: Program, grid: Grid, extents: list[int]) -> Table:
     item_bytes = [getattr(torch, dtype).itemsize for dtype in program.dtypes]
-    return _launcher(name, _row_function(RowLoop, _lanes(program, grid), program), item_bytes, grid, options)
+    rows = _row_function(RowLoop, _lanes(program, grid), program)
+    return _table(rows, item_bytes, extents, grid, len(program.options))
 
 
-def transposer(name: str, grid: Grid, itemsize: int, apart: int) -> Launch | None:
+def transposing_table(grid: Grid, itemsize: int, apart: int, extent: int) -> Table | None:
     side = LANES // 2
-    if grid.strides[0][-1] != 1 or min(grid.sizes[-1], grid.width) < side:
+    if grid.strides[0][-1] != 1 or grid.sizes[-1] < side or grid.width < side:
         return None
     grid = grid._replace(half=apart, chunk_rows=128, tile=128)  # A copy has no pairs, so `half` is free.
-    return _launcher(name, _row_function(Transposition, side, itemsize), [itemsize] * 2, grid, [])
+    return _table(_row_function(Transposition, side, itemsize), [itemsize] * 2, [extent, 0], grid, 0)
 
 
-def _launcher(name: str, rows: Any, item_bytes: list[int], grid: Grid, options: list[float]) -> Launch:
+def _table(rows: Any, item_bytes: list[int], extents: list[int], grid: Grid, options: int) -> Table:
     assert len(item_bytes) <= _MAX_TENSORS
-    words = [rows.address, len(item_bytes), len(grid.sizes), len(options)]
-    words += [grid.width, grid.half, grid.span, grid.chunk_rows, grid.chunks, grid.tile, grid.tiles]
+    words = [rows.address, len(item_bytes), len(grid.sizes), options, _task_function().address]
+    words += [*_TORCH_FUNCTIONS, grid.half, grid.width, grid.tile, grid.chunk_rows, grid.span]
     words += reversed(grid.sizes)
     for strides in [*reversed(list(zip(*grid.strides, strict=True))), grid.chunk_strides]:
         words += map(operator.mul, strides, item_bytes)
-    head = struct.pack(f"{len(words)}q{len(options)}d", *words, *options)
-    pack = struct.Struct(f"{len(item_bytes)}Q").pack
-    tasks, walk = grid.tasks, _task_function().address
-    grain = max(_THREAD_ELEMENTS * tasks // (grid.rows * grid.width), 1)
+    return Table(_start_function()[1], [*words, *item_bytes, *extents])
 
-    def launch(operands: list[Tensor]) -> None:
-        if _parallel_for(0, tasks, grain, walk, head + pack(*map(Tensor.data_ptr, operands))):
-            raise RuntimeError(f"fusedops.{name}: PyTorch's thread pool failed")
 
-    return launch
+def _start(table: Any) -> int:
+    """Check each tensor's storage and put its address in its place. Run the tasks, here or on the pool."""
+    tensors, dims, num_options, walk = table[1], table[2], table[3], table[4]
+    parallel_for, get_offset, get_bytes, get_address = table[5], table[6], table[7], table[8]
+    width, tile, chunk_rows, span = table[10], table[11], table[12], table[13]
+    item_bytes = _advance(table, _HEAD + dims + (dims + 1) * tensors)
+    offset = _stack_words()
+    size = _advance(offset, 1)
+    for tensor in range(tensors):
+        handle = _advance(item_bytes, 2 * tensors + num_options + tensor)
+        if _call(get_offset, (handle, offset)) or _call(get_bytes, (handle, size)):
+            return FREED
+        if (offset[0] + item_bytes[tensors + tensor]) * item_bytes[tensor] > size[0]:
+            return FREED
+        if _call(get_address, (handle, handle)):
+            return FREED
+    rows = 1
+    for dim in range(dims):
+        rows *= table[_HEAD + dim]
+    tasks = rows // span * ((span + chunk_rows - 1) // chunk_rows) * ((width + tile - 1) // tile)
+    grain = _THREAD_ELEMENTS * tasks // (rows * width)
+    if grain < tasks:
+        return _call(parallel_for, (0, tasks, grain if grain else 1, walk, table))
+    _call(walk, (0, tasks, table))
+    return 0
 
 
 def _walk_tasks(begin: int, end: int, table: Any) -> None:
     """Find the rows of each task, and hand each evenly spaced run of them to the row function."""
     function, tensors, dims, num_options = table[0], table[1], table[2], table[3]
-    width, half, span, chunk_rows = table[4], table[5], table[6], table[7]
-    chunks, tile, tiles = table[8], table[9], table[10]
-    sizes = _advance(table, 11)  # innermost first
+    half, width, tile, chunk_rows, span = table[9], table[10], table[11], table[12], table[13]
+    chunks, tiles = (span + chunk_rows - 1) // chunk_rows, (width + tile - 1) // tile
+    sizes = _advance(table, _HEAD)  # innermost first
     strides = _advance(sizes, dims)
     chunk_strides = _advance(strides, dims * tensors)
-    options = _advance(chunk_strides, tensors)
+    options = _advance(chunk_strides, 3 * tensors)
     pointers = _advance(options, num_options)
     addresses = _stack_words()
     for task in range(begin, end):
@@ -152,7 +179,7 @@ def _walk_tasks(begin: int, end: int, table: Any) -> None:
                     count = sizes[0] - index
                 for tensor in range(tensors):
                     addresses[tensor] += index * strides[dim * tensors + tensor]
-            _call_rows(function, addresses, strides, options, count, start, stop, half)
+            _call(function, (addresses, strides, options, count, start, stop, half))
             row += count
 
 
@@ -180,12 +207,15 @@ def _stack_words(typing: Any) -> Any:
 
 
 @intrinsic
-def _call_rows(typing: Any, function: Any, a: Any, b: Any, c: Any, d: Any, e: Any, f: Any, g: Any) -> Any:
-    def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
-        kind = cgutils.ir.FunctionType(cgutils.ir.VoidType(), [arg.type for arg in args[1:]])
-        builder.call(builder.inttoptr(args[0], kind.as_pointer()), args[1:])
+def _call(typing: Any, address: Any, args: Any) -> Any:
+    """Call a C function. The status is meaningless if it returns nothing."""
 
-    return types.void(types.int64, *_ROWS.args), generate
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        given = cgutils.unpack_tuple(builder, values[1])
+        kind = cgutils.ir.FunctionType(cgutils.int32_t, [value.type for value in given])
+        return builder.call(builder.inttoptr(values[0], kind.as_pointer()), given)
+
+    return types.int32(types.int64, args), generate
 
 
 _emitters: dict[str, tuple[Any, tuple[Any, ...]]] = {}
@@ -203,6 +233,13 @@ def _emit(typing: Any, key: Any, args: Any) -> Any:
 @functools.cache
 def _task_function() -> Any:
     return _compile(_walk_tasks, types.void(types.int64, types.int64, _WORDS), _cache_key())
+
+
+@functools.cache
+def _start_function() -> tuple[Any, Callable[[bytes], int]]:
+    """The compiled function, which must be kept alive, and the way to call it without the GIL."""
+    function = _compile(_start, types.int32(_WORDS), _cache_key())
+    return function, ctypes.CFUNCTYPE(ctypes.c_int32, ctypes.c_char_p)(function.address)
 
 
 @functools.cache

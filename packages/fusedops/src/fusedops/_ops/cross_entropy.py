@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from typing import Any, Literal
 
@@ -12,11 +13,12 @@ from .._compiler.expression import WIDTH, Value, exp, log, tanh, where
 from .._compiler.rows import ArgumentError, Arguments, Rows, compute_dtype
 from .._runtime.op import Op
 from .._runtime.sharded import replicated
-from .._torch_private import assert_on_device
+from .._torch_private import assert_on_device, is_watched
 
 Reduction = Literal["mean", "sum", "none"]
 
 INTEGERS = (torch.int64, torch.int32)
+_FEW_ROWS = 64  # Up to here, Python looks through a list sooner than PyTorch starts an op.
 
 
 class Loss:
@@ -113,6 +115,17 @@ def reduced(total: Tensor, target: Tensor, ignore_index: int, reduction: str) ->
     return total if reduction == "sum" else total / replicated((target != ignore_index).sum())
 
 
+def _listed(tensor: Tensor) -> list[Any]:
+    return (tensor if tensor.dim() == 1 else tensor.flatten()).tolist()
+
+
+@functools.cache
+def _as_tensor(count: int, dtype: torch.dtype) -> Tensor:
+    """Dividing by a Python number takes twice as long."""
+    with torch.inference_mode(False):  # Autograd keeps it.
+        return torch.tensor(count, dtype=dtype, device="cpu")
+
+
 def _describe(args: Arguments) -> Rows:
     logits = args.tensor("logits", min_dim=1)
     if logits.shape[-1] == 0:
@@ -138,7 +151,9 @@ def _verify(outputs: list[Tensor], logits: Tensor, target: Tensor, ignore_index:
     if not (target.is_cpu or target.is_mps):  # Only those lack an assertion that the host need not wait for.
         is_valid = ~wrong_targets(target, ignore_index, logits.shape[-1]).any()
         assert_on_device(is_valid, "fusedops.cross_entropy: a target is neither a class nor ignore_index")
-    elif math.isnan(outputs[0].sum().item()):  # The kernel marks a wrong target so, which is cheaper to find.
+        return
+    losses = outputs[0]  # The kernel marks a wrong target with NaN, which is cheaper to find.
+    if math.isnan(sum(_listed(losses)) if losses.numel() <= _FEW_ROWS else losses.sum().item()):
         check_targets("cross_entropy", target, ignore_index, logits.shape[-1])
 
 
@@ -178,5 +193,13 @@ def cross_entropy(
     tensor([1.3863, 0.0000])
     """
     check_reduction("cross_entropy", reduction)
-    losses = _CROSS_ENTROPY(logits, target, ignore_index, label_smoothing, softcap, z_loss)[0]
-    return losses if reduction == "none" else reduced(losses.sum(), target, ignore_index, reduction)
+    args = logits, target, ignore_index, label_smoothing, softcap, z_loss
+    # Outputs from an attempt show that no compiler, mode or transform would mind a look at the targets.
+    outputs = None if torch.compiler.is_compiling() or is_watched() else _CROSS_ENTROPY.forward.attempt(args)
+    losses = (_CROSS_ENTROPY(*args) if outputs is None else _CROSS_ENTROPY.finish(args, outputs))[0]
+    if reduction == "none":
+        return losses
+    if reduction == "mean" and outputs is not None and target.is_cpu and target.numel() <= _FEW_ROWS:
+        targets = _listed(target)
+        return losses.sum().div_(_as_tensor(len(targets) - targets.count(ignore_index), losses.dtype))
+    return reduced(losses.sum(), target, ignore_index, reduction)

@@ -9,7 +9,8 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, is_grad_enabled
+from torch.compiler import is_compiling
 
 from .._compiler.rows import FLOATS, Arguments, Rows
 from .._compiler.signature import Formula
@@ -17,12 +18,14 @@ from .._torch_private import (
     any_requires_grad,
     bare_apply,
     below_autograd,
+    empty_on_cpu,
     is_direct,
     is_transformed,
+    is_watched,
     needs_dispatcher,
     parse_schema,
 )
-from .kernel import Kernel
+from .kernel import MAX_PLANS, Kernel
 from .sharded import Sharding, is_dtensor
 
 LIBRARY = torch.library.Library("fusedops", "DEF")
@@ -58,10 +61,10 @@ class Op:
         options = [arg.name for arg in arguments[len(self._tensors) :]]
         self._defaults = tuple(arg.default_value for arg in arguments)
         self._types = [_python_types(str(arg.type)) for arg in arguments]
-        self._plain_types: set[tuple[type, ...]] = set()
         self._describe, self._verify = describe, verify
         self._outputs = [output.name for output in parsed.returns]
         self._graded = [i for i, output in enumerate(self._outputs) if output not in constant]
+        self._constant = [i for i, output in enumerate(self._outputs) if output in constant]
         wanted = inspect.signature(backward).parameters
         self._kept = [i for i, output in enumerate(self._outputs) if output in wanted]
         self._unread: dict[tuple[Any, ...], list[int]] = {}
@@ -104,10 +107,25 @@ class Op:
         )
 
     def __call__(self, *args: Any) -> Any:
-        if not torch.compiler.is_compiling() and self._is_plain(args):
-            if torch.is_grad_enabled() and any_requires_grad(*args):
-                return self._apply(*args, None)
-            return self._run(args)
+        # Each Python call on this path shows in the time of a few rows.
+        if is_compiling() or is_watched():
+            return self._dispatch(args)
+        outputs = self.forward.attempt(args)
+        if outputs is None:
+            if not self._is_plain(args):
+                return self._dispatch(args)
+            outputs = self.forward(args)
+        return self.finish(args, outputs)
+
+    def finish(self, args: tuple[Any, ...], outputs: list[Tensor]) -> Any:
+        """The result of an ordinary call, from what the forward kernel gave."""
+        if self._verify:
+            self._verify(outputs, *args)
+        if is_grad_enabled() and any_requires_grad(*args):
+            return self._apply(*args, outputs)
+        return outputs[0] if len(outputs) == 1 else tuple(outputs)
+
+    def _dispatch(self, args: tuple[Any, ...]) -> Any:
         if type(args[0]) is not Tensor:
             if is_dtensor(args[0]):
                 return self._on_shards(args)
@@ -117,12 +135,8 @@ class Op:
 
     def _is_plain(self, args: tuple[Any, ...]) -> bool:
         """Whether the dispatcher would have nothing to convert, refuse or redirect."""
-        types = tuple(map(type, args))
-        if types not in self._plain_types:
-            if not all(found in allowed for found, allowed in zip(types, self._types, strict=True)):
-                return False
-            self._plain_types.add(types)
-        return not needs_dispatcher(args[: len(self._tensors)])
+        fits = all(type(arg) in allowed for arg, allowed in zip(args, self._types, strict=True))
+        return fits and not needs_dispatcher(args[: len(self._tensors)])
 
     def _on_shards(self, args: tuple[Any, ...]) -> Any:
         named, rows = self.forward.describe(args)
@@ -153,56 +167,64 @@ class Op:
         args = self._fill(args)
         if is_transformed():
             return _unwrap(self.forward.composite(args))
-        if torch.is_grad_enabled() and any_requires_grad(*args):
+        if is_grad_enabled() and any_requires_grad(*args):
             return self._apply(*args, keys)
         return self._run(args) if is_direct(keys) else below_autograd(self.call, keys, args)
 
     def _autograd_of_backward(self, keys: Any, *args: Any) -> list[Tensor]:
-        if is_transformed() or (torch.is_grad_enabled() and any_requires_grad(*args)):
+        if is_transformed() or (is_grad_enabled() and any_requires_grad(*args)):
             return self.backward.composite(args)
         if is_direct(keys):
             return self.backward((*args[:-1], tuple(args[-1])))
         return below_autograd(self.call_backward, keys, args)
 
     def _record(self, ctx: Any, *args: Any) -> Any:
-        args, keys = args[:-1], args[-1]
-        result = self._run(args) if keys is None or is_direct(keys) else below_autograd(self.call, keys, args)
-        outputs = result if isinstance(result, tuple) else (result,)
-        count = len(self._tensors)
-        saved = [*[outputs[i] for i in self._kept], *args[:count]]
-        ctx.options = (*args[count:], ctx.needs_input_grad[:count])
-        for index in self._unread_by_backward(outputs, saved, ctx.options):
-            saved[index] = stand_in(saved[index])
+        """The last argument is the outputs, if they have been computed, or else the dispatcher's keys."""
+        args, outputs = args[:-1], args[-1]
+        is_plain = type(outputs) is list
+        if not is_plain:
+            result = self._run(args) if is_direct(outputs) else below_autograd(self.call, outputs, args)
+            outputs = result if isinstance(result, tuple) else (result,)
+        count = self.forward.num_tensors
+        saved = [*map(outputs.__getitem__, self._kept), *args[:count]]
+        ctx.options = options = (*args[count:], ctx.needs_input_grad[:count])
+        key = (saved[0].dtype, options, *map(type, saved))
+        unread = self._unread.get(key)
+        for index in self._find_unread(key, outputs, saved, options) if unread is None else unread:
+            saved[index] = stand_in(saved[index], is_plain)
         ctx.save_for_backward(*saved)
-        if len(outputs) > 1:
-            ctx.set_materialize_grads(False)
-            ctx.first_output = outputs[0].shape
-            ctx.mark_non_differentiable(*[out for i, out in enumerate(outputs) if i not in self._graded])
-        return result
+        if len(outputs) == 1:
+            return outputs[0]
+        ctx.set_materialize_grads(False)
+        ctx.first_output = outputs[0].shape
+        ctx.mark_non_differentiable(*map(outputs.__getitem__, self._constant))
+        return tuple(outputs)
 
-    def _unread_by_backward(
-        self, outputs: Sequence[Tensor], saved: list[Any], options: tuple[Any, ...]
+    def _find_unread(
+        self, key: tuple[Any, ...], outputs: Sequence[Tensor], saved: list[Any], options: tuple[Any, ...]
     ) -> list[int]:
-        key = (
-            saved[0].dtype,
-            *[t is None for t in saved],
-            *[o != 0 if type(o) is float else o for o in options],
-        )
-        if key not in self._unread:
-            reads = self.backward.reads((*[outputs[i] for i in self._graded], *saved, *options))
-            names = self.backward.names[len(self._graded) :]
-            self._unread[key] = [i for i, t in enumerate(saved) if t is not None and names[i] not in reads]
-        return self._unread[key]
+        """Which of the saved tensors backward needs only the shapes of."""
+        reads = self.backward.reads((*[outputs[i] for i in self._graded], *saved, *options))
+        names = self.backward.names[len(self._graded) :]
+        unread = [i for i, t in enumerate(saved) if t is not None and names[i] not in reads]
+        if len(self._unread) >= MAX_PLANS:
+            self._unread.clear()
+        self._unread[key] = unread
+        return unread
 
     def _differentiate(self, ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
         saved = ctx.saved_tensors
-        first, *others = [grads[i] for i in self._graded]
-        if first is None:
-            first = saved[0].new_zeros(()).expand(ctx.first_output)
-        tensors = first, *others, *saved
-        is_plain = not (torch.is_grad_enabled() or torch.compiler.is_compiling() or needs_dispatcher(tensors))
-        args = *tensors, *ctx.options
-        results = iter(self.backward(args) if is_plain else self.call_backward(*args))
+        if self._constant:
+            grads = tuple(map(grads.__getitem__, self._graded))
+        if grads[0] is None:
+            grads = saved[0].new_zeros(()).expand(ctx.first_output), *grads[1:]
+        args = grads + saved + ctx.options
+        found = None
+        if not (is_grad_enabled() or is_compiling() or is_watched()):
+            found = self.backward.attempt(args)
+            if found is None and not needs_dispatcher(args[: self.backward.num_tensors]):
+                found = self.backward(args)
+        results = iter(self.call_backward(*args) if found is None else found)
         return tuple([next(results) if needed else None for needed in ctx.needs_input_grad])
 
     def _describe_backward(self, args: Arguments) -> Rows:
@@ -234,9 +256,12 @@ def _unwrap(outputs: list[Tensor]) -> Any:
     return outputs[0] if len(outputs) == 1 else tuple(outputs)
 
 
-def stand_in(tensor: Tensor) -> Tensor:
+def stand_in(tensor: Tensor, is_plain: bool = False) -> Tensor:
     """A tensor's shape and dtype without its memory."""
-    return tensor.new_empty_strided(tensor.shape, (0,) * tensor.dim())
+    shape = tensor.shape
+    if is_plain and tensor.is_cpu:
+        return empty_on_cpu(tuple(shape), (0,) * len(shape), tensor.dtype)
+    return tensor.new_empty_strided(shape, (0,) * len(shape))
 
 
 def define(schema: str, *, run: Any, fake: Any) -> Any:
