@@ -194,21 +194,21 @@ print(time.perf_counter() - start)
 """
 
 
-def first_call(warm):
+def first_call(script, warm):
     """Seconds in a new process, numba's import included: the median of five."""
     with tempfile.TemporaryDirectory() as folder:
         seconds = []
         for run in range(6):
             cache = {"NUMBA_CACHE_DIR": f"{folder}/{0 if warm else run}"}
             seconds.append(
-                float(subprocess.check_output([sys.executable, "-c", FIRST_CALL], env=os.environ | cache))
+                float(subprocess.check_output([sys.executable, "-c", script], env=os.environ | cache))
             )
     return {"ms": statistics.median(seconds[1:]) * 1e3}
 
 
 def cases():
-    yield "first_call cold", partial(first_call, warm=False)
-    yield "first_call warm", partial(first_call, warm=True)
+    yield "first_call cold", partial(first_call, FIRST_CALL, warm=False)
+    yield "first_call warm", partial(first_call, FIRST_CALL, warm=True)
     yield "linear_cross_entropy fp32 both", partial(head_race, torch.float32)
     if torch.backends.cpu.get_cpu_capability() != "AVX2":  # there, one run of a rival takes minutes
         yield "linear_cross_entropy bf16 both", partial(head_race, torch.bfloat16)

@@ -96,7 +96,7 @@ def test_functions_over_the_whole_range(names, backend):
             assert_within_ulps(found[wanted], exact[wanted], 4, name)
 
 
-@pytest.mark.parametrize("name", " ".join(ELEMENTARY + ACTIVATIONS).split() + ["erfc", "tanhshrink", "gelu"])
+@pytest.mark.parametrize("name", " ".join([*ELEMENTARY, *ACTIVATIONS, "erfc tanhshrink gelu"]).split())
 def test_the_derivative_of_each_function(name):
     function = getattr(F if hasattr(F, name) else torch, name)
     edges = torch.tensor([-6, -3, -0.5, 0.5, 3, 6, -30, 30])

@@ -34,7 +34,7 @@ def _sum_exp(row: Value, peak: Value) -> Value:
     return Value("running_sum_exp", (row,)) * exp(row.max() - peak)
 
 
-EXPANSIONS = {**elementary.EXPANSIONS, "exp": _exp, "sum_exp": _sum_exp}
+EXPANSIONS = {**elementary.EXPANSIONS, "exp": _exp, "bounded_exp": _exp, "sum_exp": _sum_exp}
 
 _LONGEST_SUM = 128  # blocks that a task adds one after another, so that little error piles up
 _SINE_WORDS = 10  # `sin` and `cos` keep a table on the stack for huge arguments, which counts as spilled

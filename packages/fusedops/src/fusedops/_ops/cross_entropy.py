@@ -9,7 +9,7 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
-from .._compiler.expression import WIDTH, Value, exp, log, tanh, where
+from .._compiler.expression import WIDTH, Value, bounded_exp, log, tanh, where
 from .._compiler.rows import ArgumentError, Arguments, Rows, compute_dtype
 from .._runtime.op import Op
 from .._runtime.sharded import replicated
@@ -43,7 +43,7 @@ class Loss:
         self.capped = cap(logits)
         self.peak = peak or cap(logits.max())
         shifted = self.capped - self.peak
-        self.powers = exp(shifted)
+        self.powers = bounded_exp(shifted)
         self.total = total or self.capped.sum_exp(self.peak)
         self.log_sum = self.peak + log(self.total)
 
