@@ -5,6 +5,7 @@ import inspect
 import math
 import pickle
 import types
+import weakref
 
 import pytest
 import torch
@@ -200,6 +201,14 @@ def test_only_what_backward_reads_is_kept():
     assert [t.data_ptr() for t in kept if t.untyped_storage().nbytes() > 4] == [b.data_ptr()]
     assert not constant.requires_grad
     assert_close(torch.autograd.grad(y.sum(), (a, c)), (torch.ones(5, 8), b))
+
+
+def test_a_trace_keeps_no_tensor_alive():
+    fused, x = fusedops.jit(lambda x: x.exp() + 1), torch.ones(4, requires_grad=True)
+    fused(x).sum().backward()
+    alive = weakref.ref(x)
+    del x
+    assert alive() is None
 
 
 def test_an_unused_output_gives_no_gradient():

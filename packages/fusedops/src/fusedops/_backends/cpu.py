@@ -35,6 +35,7 @@ EXPANSIONS = elementary.EXPANSIONS
 
 _TASK_ELEMENTS = 1 << 14
 _THREAD_ELEMENTS = 1 << 15  # less work than this is not worth waking a thread for
+_STASHED_WIDTH = 1 << 18  # Beyond it, a kept row leaves the cache, and computing it again is as quick.
 _MAX_TENSORS = 128  # inputs and outputs together
 _HEAD = 14  # the words of a table that come before its sizes
 _WORDS = types.CPointer(types.int64)
@@ -86,14 +87,15 @@ def tile(program: Program, grid: Grid) -> Grid:
 def _lanes(program: Program, grid: Grid) -> int:
     # An exponential is a long chain of steps, so it needs more lanes to keep the processor busy.
     lanes = 32 if "exponent" in program.ops else LANES
-    columns = grid.half or grid.width
+    columns = max(program.fixed_widths.values(), default=grid.half or grid.width)
     # The number of rows has no say, so that a row gives the same bits in any batch.
     return 8 if columns < 48 and columns % lanes else lanes
 
 
 def table(program: Program, grid: Grid, extents: list[int]) -> Table:
     item_bytes = [getattr(torch, dtype).itemsize for dtype in program.dtypes]
-    rows = _row_function(RowLoop, _lanes(program, grid), program)
+    stashes = bool(program.stashed and grid.width <= _STASHED_WIDTH)
+    rows = _row_function(RowLoop, _lanes(program, grid), program, stashes)
     return _table(rows, item_bytes, extents, grid, len(program.options))
 
 

@@ -24,9 +24,11 @@ from .triton_source import TritonSource, integers
 
 def _exp(x: Value) -> Value:
     """The hardware's power of two, corrected for the rounding of its argument."""
-    x = where(x < -104.0, -104.0, where(x > 89.0, 89.0, x))  # The correction must stay near 1. NaN passes.
-    exponent = x * math.log2(math.e)
-    return apply("exp2", exponent) * (1 + (x - exponent * math.log(2)))
+    x = where(x < -104.0, -104.0, x)
+    # Rounded to 20 bits, so that its product with the first four of ln(2) is exact.
+    exponent = x * math.log2(math.e) + 3072.0 - 3072.0
+    exponent = where(exponent >= 128.0, 128 - 2.0**-12, exponent)  # Only the correction may overflow.
+    return apply("exp2", exponent) * (1 + (x - exponent * 0.6875 - exponent * (math.log(2) - 0.6875)))
 
 
 def _sum_exp(row: Value, peak: Value) -> Value:

@@ -29,7 +29,7 @@ _IDENTITY = {"sum": 0.0, "max": -math.inf}
 class RowLoop(Vectors):
     """Emits the loop over `count` rows, each from column `start` to `stop`."""
 
-    def __init__(self, builder: Any, lanes: int, program: Program, *args: Any) -> None:
+    def __init__(self, builder: Any, lanes: int, program: Program, stashes: bool, *args: Any) -> None:
         any_nan = any(load.dtype not in ("bfloat16", "int64", "int32", "bool") for load in program.loads)
         super().__init__(builder, lanes, any_nan=any_nan)
         self.program = program
@@ -49,6 +49,9 @@ class RowLoop(Vectors):
         self.rows: dict[str, Any] = {}  # where each tensor's current row begins
         self.values: dict[int, Any] = {}
         self.reloads: dict[int, Address] = {}
+        self.stashed = program.stashed if stashes else []
+        self.stashes: dict[int, Any] = {}  # where a row of each of those is kept
+        self.in_stash: set[int] = set()
         self.column: Any = None
         self.left: Any = None  # how many columns there are, in a row's last, partial vector
 
@@ -61,6 +64,9 @@ class RowLoop(Vectors):
         for index, step in enumerate(self.program.steps):
             if step.op in ("option", "width"):
                 self.value(index)
+        for index in self.stashed:
+            columns = b.add(self.bounds[self.program.steps[index].domain or ""][1], I64(self.lanes))
+            self.stashes[index] = self.call("malloc", I8.as_pointer(), b.mul(columns, I64(4)))
         with cgutils.for_range(b, self.count) as loop:
             for name, (first, stride) in walks.items():
                 self.rows[name] = b.inttoptr(b.add(first, b.mul(loop.index, stride)), I8.as_pointer())
@@ -73,6 +79,8 @@ class RowLoop(Vectors):
                 else:
                     for store in sweep.stores:
                         self.store(store)
+        for memory in self.stashes.values():
+            self.call("free", ir.VoidType(), memory)
 
     def word(self, words: Any, index: int) -> Any:
         return self.b.load(self.b.gep(words, [I64(index)]))
@@ -83,9 +91,10 @@ class RowLoop(Vectors):
         totals = self.accumulators(sweep)
         sums = [total for index, total in totals.items() if self.program.steps[index].op == "sum"]
         with self.columns(start, whole, sums) as column:
-            self.body(sweep, totals, column, None)
+            newly_stashed = self.body(sweep, totals, column, None)
         with b.if_then(b.icmp_signed("<", whole, stop)):
             self.body(sweep, totals, whole, b.trunc(b.sub(stop, whole), I32))
+        self.in_stash |= newly_stashed
         for index in sweep.reductions:
             self.values[index] = self.across_lanes(self.program.steps[index].op, b.load(totals[index]))
         # Later sweeps read a rounded result back, which is cheaper than computing it again.
@@ -94,7 +103,8 @@ class RowLoop(Vectors):
             if step.op == "round" and step.attr == store.address.dtype and not store.accumulate:
                 self.reloads[store.step] = store.address
 
-    def body(self, sweep: Sweep, accumulators: dict[int, Any], column: Any, left: Any) -> None:
+    def body(self, sweep: Sweep, accumulators: dict[int, Any], column: Any, left: Any) -> set[int]:
+        """One vector of a sweep. Gives the steps that it stashes."""
         numbers, self.column, self.left = dict(self.values), column, left
         for index in sweep.reductions:
             step = self.program.steps[index]
@@ -109,7 +119,11 @@ class RowLoop(Vectors):
             self.value(store.step)
         for store in sweep.stores:
             self.store(store)
+        computed = [index for index in self.stashed if index in self.values and index not in self.in_stash]
+        for index in computed:
+            self.b.store(self.values[index], self.stash(index), align=4)
         self.values = numbers
+        return set(computed)
 
     @contextlib.contextmanager
     def loop(self, start: Any, stop: Any, step: int) -> Iterator[Any]:
@@ -173,8 +187,11 @@ class RowLoop(Vectors):
 
     def value(self, index: int) -> Any:
         steps = self.program.steps
-        for each in in_order([index], lambda i: () if i in self.reloads else steps[i].args, self.values):
-            if each in self.reloads:
+        in_memory = {*self.reloads, *self.in_stash}
+        for each in in_order([index], lambda i: () if i in in_memory else steps[i].args, self.values):
+            if each in self.in_stash:
+                self.values[each] = self.b.load(self.stash(each), align=4)
+            elif each in self.reloads:
                 self.values[each] = self.load(self.reloads[each])
             else:
                 self.values[each] = self.compute(steps[each], *(self.values[arg] for arg in steps[each].args))
@@ -255,6 +272,10 @@ class RowLoop(Vectors):
             if step.op == "load" and step.domain == domain:
                 pointer = self.b.bitcast(self.locate(step.attr, self.next_rows)[0], I8.as_pointer())
                 self.call("llvm.prefetch.p0", ir.VoidType(), pointer, I32(0), I32(2), I32(1))
+
+    def stash(self, index: int) -> Any:
+        pointer = self.b.gep(self.stashes[index], [self.b.mul(self.column, I64(4))])
+        return self.b.bitcast(pointer, ir.VectorType(F32, self.lanes).as_pointer())
 
     def locate(self, address: Address, rows: dict[str, Any] | None = None) -> tuple[Any, Any]:
         """A pointer to the current vector of a tensor, and how many elements it has if it is partial."""

@@ -6,7 +6,7 @@ import contextlib
 import math
 from collections.abc import Iterator
 
-from .._compiler.expression import ALL, FLOAT8, Address
+from .._compiler.expression import ALL, FLOAT8, Address, in_order
 from .._compiler.program import Program, Step, Store, Sweep
 from .grid import Grid
 from .triton_blocks import Alignment, Blocks
@@ -329,10 +329,10 @@ class TritonSource:
         }
 
     def value(self, index: int) -> str:
-        if index not in self.known:
-            step = self.program.steps[index]
-            self.line(f"v{index} = {self.compute(step, [self.value(arg) for arg in step.args])}")
-            self.known.add(index)
+        steps = self.program.steps
+        for each in in_order([index], lambda i: steps[i].args, self.known):
+            self.line(f"v{each} = {self.compute(steps[each], [f'v{arg}' for arg in steps[each].args])}")
+            self.known.add(each)
         return f"v{index}"
 
     def compute(self, step: Step, args: list[str]) -> str:

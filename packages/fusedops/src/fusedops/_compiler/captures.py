@@ -87,7 +87,8 @@ def _followed(look_up: Callable[[], Any], names: list[str], seen: set[Any]) -> I
         yield from captures(found, ".".join(names), seen)
 
 
-def _names(code: types.CodeType) -> Iterator[tuple[bool, list[str]]]:
+@functools.lru_cache(1024)
+def _names(code: types.CodeType) -> list[tuple[bool, list[str]]]:
     """Each global or enclosed name that is read, with the attributes that are then taken from it."""
     chains: list[tuple[bool, list[str]]] = []
     is_open = False
@@ -102,7 +103,7 @@ def _names(code: types.CodeType) -> Iterator[tuple[bool, list[str]]]:
             chains[-1][1].append(instruction.argval)
         elif op != "EXTENDED_ARG":
             is_open = False
-    yield from chains
     for constant in code.co_consts:
         if isinstance(constant, types.CodeType):
-            yield from _names(constant)
+            chains += _names(constant)
+    return chains

@@ -15,13 +15,12 @@ from .._compiler.tracer import Symbol
 from .._runtime.sharded import is_dtensor
 from .._torch_private import are_special
 from . import report
-from .trace import Trace
+from .trace import PLAIN, Trace
 
 P = ParamSpec("P")
 R_co = TypeVar("R_co", covariant=True)
 
 _MAX_TRACES = 64  # for one mix of dtypes and ranks
-_PLAIN = (Tensor, torch.nn.Parameter)
 _NARROW = (torch.bfloat16, torch.float16)
 
 
@@ -72,7 +71,7 @@ def jit(function: Callable[P, R_co]) -> Jitted[P, R_co]:
                 return result
 
         tensors = [arg for arg in a if isinstance(arg, Tensor)]
-        others = [tensor for tensor in tensors if type(tensor) not in _PLAIN]
+        others = [tensor for tensor in tensors if type(tensor) not in PLAIN]
         if any(type(tensor) is Symbol for tensor in others):
             return function(*args, **kwargs)
         if not all(map(is_dtensor, others)) if others else are_special(tensors):

@@ -61,7 +61,7 @@ class Fused:
             and len({value.domain for value in self._values}) == 1
         )
         self._tape = Tape(self._values)
-        self._kept: dict[tuple[bool, ...], tuple[list[bool], list[int]]] = {}
+        self.needs, self.kept = functools.cache(self._needs), functools.cache(self._kept)
         self.forward = Kernel(graph.name, graph.operands, graph.numbers, self._describe, self._forward)
         self.backward = Kernel(
             f"{graph.name}_backward",
@@ -72,9 +72,10 @@ class Fused:
         )
 
     def __call__(self, args: tuple[Any, ...]) -> Sequence[Tensor]:
-        if torch.is_grad_enabled() and any_requires_grad(*args):
-            return _apply(*args, self)
-        return self.forward(args)
+        outputs = self.forward(args)
+        return (
+            record(*args, outputs, self) if torch.is_grad_enabled() and any_requires_grad(*args) else outputs
+        )
 
     def on_shards(self, args: tuple[Any, ...]) -> Sequence[Tensor]:
         operands, numbers = args[: len(self.graph.operands)], args[len(self.graph.operands) :]
@@ -138,24 +139,23 @@ class Fused:
         found = self._tape.gradients(grads, unsummed=self._is_elementwise)
         return {leaf.attr: grad for leaf, grad in found.items()}
 
-    @functools.cached_property
-    def sources(self) -> list[list[bool]]:
-        """For each output, the operands that its gradient reaches."""
-        outputs = range(len(self._outputs))
-        reached = (self.gradients([i == j for j in outputs]) for i in outputs)
-        return [[name in grads for name in self.graph.operands] for grads in reached]
+    def _needs(self, wanted: tuple[bool, ...], given: tuple[bool, ...]) -> tuple[bool, ...]:
+        """The operands that want a gradient, and get one from these outputs."""
+        reached = self.gradients(given)
+        return tuple(
+            flag and name in reached for name, flag in zip(self.graph.operands, wanted, strict=False)
+        )
 
-    def kept(self, needs: tuple[bool, ...]) -> tuple[list[bool], list[int]]:
+    def _kept(self, wanted: tuple[bool, ...]) -> tuple[list[bool], list[int]]:
         """The operands that backward reads to give these gradients, and the outputs that affect none."""
-        if needs not in self._kept:
-            grads, names = self.gradients([True] * len(self._outputs)), self.graph.operands
-            needed = [grads[name] for name, flag in zip(names, needs, strict=False) if flag and name in grads]
-            if not self._is_whole:  # What cannot be cut should be refused now, and not in backward.
-                as_segments(needed, collections.defaultdict(lambda: load(Address("", "", None))))
-            read = {node.attr for node in in_order(needed) if node.op == "load"}
-            constant = [i for i, each in enumerate(self.sources) if not any(map(min, each, needs))]
-            self._kept[needs] = [name in read for name in names], constant
-        return self._kept[needs]
+        names, outputs = self.graph.operands, range(len(self._outputs))
+        grads = self.gradients([True for _ in outputs])
+        needed = [grads[name] for name, flag in zip(names, wanted, strict=False) if flag and name in grads]
+        if not self._is_whole:  # What cannot be cut should be refused now, and not in backward.
+            as_segments(needed, collections.defaultdict(lambda: load(Address("", "", None))))
+        read = {node.attr for node in in_order(needed) if node.op == "load"}
+        constant = [i for i in outputs if not any(self.needs(wanted, tuple(i == j for j in outputs)))]
+        return [name in read for name in names], constant
 
 
 def _broadcast(args: Arguments, parts: Sequence[Shape], shapes: Sequence[Shape]) -> Shape:
@@ -169,13 +169,14 @@ def _broadcast(args: Arguments, parts: Sequence[Shape], shapes: Sequence[Shape])
 class Jit(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, *args: Any) -> tuple[Tensor, ...]:
-        fused = ctx.fused = args[-1]
-        outputs = fused.forward(args[:-1])
+        """The arguments end with the outputs, which have been computed, and the `Fused`."""
+        outputs, fused = args[-2], args[-1]
+        ctx.fused = fused
         reads, constant = fused.kept(ctx.needs_input_grad)
         ctx.save_for_backward(
-            *[t if is_read else stand_in(t) for t, is_read in zip(args, reads, strict=False)]
+            *[t if is_read else stand_in(t, is_plain=True) for t, is_read in zip(args, reads, strict=False)]
         )
-        ctx.numbers = args[len(reads) : -1]
+        ctx.numbers = args[len(reads) : -2]
         ctx.set_materialize_grads(False)
         if constant:
             ctx.mark_non_differentiable(*[outputs[i] for i in constant])
@@ -184,8 +185,7 @@ class Jit(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
         fused, wanted = ctx.fused, ctx.needs_input_grad
-        reached = [each for each, grad in zip(fused.sources, grads, strict=True) if grad is not None]
-        needs = tuple([flag and any(each) for flag, *each in zip(wanted, *reached, strict=False)])
+        needs = fused.needs(wanted, tuple([grad is not None for grad in grads]))
         if not any(needs):
             return (None,) * len(wanted)
         tensors = *grads, *ctx.saved_tensors
@@ -196,5 +196,5 @@ class Jit(torch.autograd.Function):
         return *[next(results) if flag else None for flag in needs], *[None] * (len(wanted) - len(needs))
 
 
-_apply = bare_apply(Jit)
+record = bare_apply(Jit)
 fuse = functools.lru_cache(512)(Fused)

@@ -20,9 +20,8 @@ def lines(trace: Trace, a: tuple[Any, ...]) -> Iterator[str]:
         operands = tuple(t.detach().to("meta").requires_grad_(t.requires_grad) for t in operands)
         yield f"  forward: {_traffic(fused.forward, (*operands, *numbers))}"
         # With no operand that requires a gradient, this describes a call in which all do.
-        wanted = [t.requires_grad for t in operands]
-        reached = [any(each) for each in zip(*fused.sources, strict=True)]
-        needs = tuple(map(min, wanted, reached) if any(wanted) else reached)
+        wanted = tuple(t.requires_grad or not any(t.requires_grad for t in operands) for t in operands)
+        needs = fused.needs(wanted, (True,) * len(fused.graph.outputs))
         if any(needs):
             grads = fused.forward.empty((*operands, *numbers))
             yield f"  backward: {_traffic(fused.backward, (*grads, *operands, *numbers, needs))}"

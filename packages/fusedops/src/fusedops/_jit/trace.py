@@ -17,16 +17,17 @@ from .._compiler.rows import FLOATS, ArgumentError
 from .._compiler.symbol import Number, Operand, Recording, Traced, are_equal, peek
 from .._compiler.tracer import Symbol, argument
 from .._torch_private import any_requires_grad
-from .fused import Fused, Graph, Node, Output, fuse
+from .fused import Fused, Graph, Node, Output, fuse, record
 
 MAX_OPERANDS, MAX_OUTPUTS = 12, 8  # A backward kernel takes both, and the operands' gradients.
 
+PLAIN = (Tensor, torch.nn.Parameter)
 _DTYPES = (*FLOATS, torch.bool, torch.int64, torch.int32)
 
 # `a` holds a call's arguments, and `o` the outputs of each kernel. None of the text is the user's.
 _SOURCE = """
 def accepts(a):
-    return {types} and {guards}
+    return {guards}
 
 def arguments(a):
     return {arguments}
@@ -35,12 +36,21 @@ def result(o):
     return {result}
 
 def attempt(a):
-    if {guards} and not (is_grad_enabled() and any_requires_grad(*a)):
-        outputs = attempt_kernel({first})
+    if {brief_guards}:
+        outputs = attempt_kernel(args := {first})
         if outputs is not None:
-            o = (outputs,)
+            o = (record(*args, outputs, fused) if is_grad_enabled() and any_requires_grad(*a) else outputs,)
             return {result}
 """
+_NAMES: dict[str, Any] = {
+    "inf": math.inf,
+    "nan": math.nan,
+    "broadcast": lambda a, b: b if a == 1 else a,
+    "PLAIN": PLAIN,
+    "record": record,
+    "is_grad_enabled": torch.is_grad_enabled,
+    "any_requires_grad": any_requires_grad,
+}
 _compile = functools.lru_cache(512)(compile)
 
 
@@ -54,7 +64,7 @@ class Trace:
         self.name, self.keywords = getattr(function, "__name__", "function"), keywords
         self.kernels: list[Fused] = []
         self.opaque = ""  # what keeps the trace from serving a second call
-        self._names: dict[str, Any] = {"inf": math.inf, "nan": math.nan, "broadcast": _broadcast}
+        self._names: dict[str, Any] = dict(_NAMES)
         self._tensors = {i: arg for i, arg in enumerate(a) if isinstance(arg, Tensor)}
         self._check_tensors()
         try:
@@ -65,6 +75,7 @@ class Trace:
             result = self._record(function, a, floats_vary=False)  # Not all code takes a stand-in for one.
         self._groups: list[list[Traced]] = []
         self._generate(function, a, self._packed(result))
+        self._tensors.clear()  # A trace outlives its call.
 
     def _error(self, problem: str) -> ArgumentError:
         return ArgumentError(f"fusedops.jit: {self.name} {problem}")
@@ -181,33 +192,29 @@ class Trace:
             types += [f"a[{i}].ndim == {tensor.ndim}", f"a[{i}].device == {self._named(tensor.device)}"]
             types += [f"a[{i}].shape[-1] == {widths[i]}"] if i in widths else []
         guards = [types[0], *self._other_guards(function, a), *self._recording.guards]
+        # A plan checks its own operands. That is enough if they are all the tensors, as they came.
+        first, brief = self.kernels[0], list(guards)
+        if len(arguments) > 1 or {*arguments[0][: len(first.graph.operands)]} != {
+            f"a[{i}]" for i in self._tensors
+        }:
+            brief = ["False"]
+        elif any("shape" in guard for guard in guards):
+            brief[1:1] = [
+                f"type(a[{i}]) in PLAIN and a[{i}].ndim == {t.ndim}" for i, t in self._tensors.items()
+            ]
+
         tuples = [f"({', '.join(sources)},)" for sources in arguments]
         text = _SOURCE.format(
-            types=" and ".join(types),
-            guards=" and ".join(guards),
+            guards=" and ".join([*types, *guards[1:]]),
+            brief_guards=" and ".join(brief),
             arguments=f"({', '.join(tuples)},)",
             first=tuples[0],
             result=result,
         )
-        names: dict[str, Any] = self._names | {
-            "is_grad_enabled": torch.is_grad_enabled,
-            "any_requires_grad": any_requires_grad,
-        }
-        names["attempt_kernel"] = self.kernels[0].forward.attempt
+        names: dict[str, Any] = self._names | {"fused": first, "attempt_kernel": first.forward.attempt}
         exec(_compile(text, "<fusedops.jit>", "exec"), names)
         self.accepts, self.arguments, self.result = names["accepts"], names["arguments"], names["result"]
-
-        # A plan checks its own operands. That is enough if they are all the tensors, as they came.
-        count = len(self.kernels[0].graph.operands)
-        is_direct = set(arguments[0][:count]) == {f"a[{i}]" for i in self._tensors}
-        if (
-            is_direct
-            and not any("shape" in guard for guard in self._recording.guards)
-            and len(arguments) == 1
-        ):
-            self.attempt = names["attempt"]
-        else:
-            self.attempt = lambda a: None
+        self.attempt = names["attempt"]
 
     def _other_guards(self, function: Callable[..., Any], a: tuple[Any, ...]) -> list[str]:
         """For the arguments that are not tensors, and for what the function captures."""
@@ -228,7 +235,3 @@ class Trace:
             self.opaque = str(error)
             return ["False"]
         return guards + [f"{self._named(look_up)}() is {self._named(found)}" for look_up, found in captured]
-
-
-def _broadcast(a: int, b: int) -> int:
-    return b if a == 1 else a
