@@ -117,6 +117,12 @@ def snake(x, alpha):
     return x + torch.sin(alpha * x) ** 2 / (alpha.abs() + 0.5)
 
 
+@formula("BSD BSD D H")
+def decaying(x, gate, decay, rate):
+    log_a = -torch.sigmoid(gate) * F.softplus(decay) * torch.cat([rate.exp(), rate.cos()], -1)
+    return F.normalize(log_a.tanh() * x, dim=-1) * decay.exp()
+
+
 @formula("BSD . D D")
 def dynamic_tanh(x, alpha, weight, bias):
     return torch.tanh(alpha * x) * weight + bias

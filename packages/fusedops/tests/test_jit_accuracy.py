@@ -29,14 +29,16 @@ def test_first_and_second_derivatives(formula):
     assert torch.autograd.gradgradcheck(formula.jitted, inputs, fast_mode=True)
 
 
-@pytest.mark.parametrize("name", ["gated_norm", "modulated", "dynamic_tanh", "entropy"])
-@pytest.mark.parametrize("shape", [(0, 3, 64), (1, 1, 64), (2, 3, 1), (3, 300, 142), (1, 2, 70_000)], ids=str)
+@pytest.mark.parametrize("name", ["gated_norm", "modulated", "snake", "decaying", "entropy"])
+@pytest.mark.parametrize(
+    "shape", [(0, 3, 64), (1, 1, 64), (2, 3, 1), (3, 300, 142), (2, 8, 270_000)], ids=str
+)
 def test_sizes(name, shape, _poisoned):
-    if shape[-1] > 1 or name != "modulated":
+    if shape[-1] > 1 or name not in ("modulated", "decaying"):
         check_accuracy(FORMULAS[name], FORMULAS[name].inputs(torch.float32, shape))
 
 
-@pytest.mark.parametrize("name", ["dynamic_tanh", "plain_layer_norm", "geglu_clamped"])
+@pytest.mark.parametrize("name", ["dynamic_tanh", "decaying", "plain_layer_norm", "geglu_clamped"])
 def test_views(name, _poisoned):
     formula = FORMULAS[name]
     for x in list(views(8))[::5]:
@@ -70,7 +72,8 @@ ACTIVATIONS = [
 def every_magnitude():
     bits = torch.randint(-(2**31), 2**31, (6000,)).int().view(torch.float32)
     special = torch.tensor([0, 0.5, 1, 1.5, 2, 2.5, 3, 6, 88.7, 89.2, 103, 1e-45, 3.4e38, math.inf, math.nan])
-    return torch.cat([bits, special, -special, torch.randn(2000), 40 * torch.randn(2000)])
+    half_turns = (torch.arange(0, 70_000, 11).double() * (math.pi / 2)).float()
+    return torch.cat([bits, special, -special, torch.randn(2000), 40 * torch.randn(2000), half_turns])
 
 
 def assert_within_ulps(found, exact, ulps, name):

@@ -26,6 +26,7 @@ from numba.extending import intrinsic
 from torch import Tensor
 
 from .._compiler.program import Program
+from .._compiler.reuse import Reuse, reuse_in
 from . import FREED, Table, elementary
 from .grid import Grid
 from .simd import RowLoop
@@ -94,8 +95,9 @@ def _lanes(program: Program, grid: Grid) -> int:
 
 def table(program: Program, grid: Grid, extents: list[int]) -> Table:
     item_bytes = [getattr(torch, dtype).itemsize for dtype in program.dtypes]
-    stashes = bool(program.stashed and grid.width <= _STASHED_WIDTH)
-    rows = _row_function(RowLoop, _lanes(program, grid), program, stashes)
+    reuse = reuse_in(program)
+    reuse = reuse if any(reuse) and grid.width <= _STASHED_WIDTH else Reuse()
+    rows = _row_function(RowLoop, _lanes(program, grid), program, reuse)
     return _table(rows, item_bytes, extents, grid, len(program.options))
 
 

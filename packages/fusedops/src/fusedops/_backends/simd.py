@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from llvmlite import ir
@@ -16,6 +16,7 @@ from numba.core import cgutils
 
 from .._compiler.expression import Address, in_order
 from .._compiler.program import Program, Step, Store, Sweep
+from .._compiler.reuse import Reuse
 from .vectors import F32, F64, I8, I32, I64, STORED, Vectors, constant, filled
 
 _BLOCK_VECTORS = 16  # summed in float32
@@ -29,7 +30,7 @@ _IDENTITY = {"sum": 0.0, "max": -math.inf}
 class RowLoop(Vectors):
     """Emits the loop over `count` rows, each from column `start` to `stop`."""
 
-    def __init__(self, builder: Any, lanes: int, program: Program, stashes: bool, *args: Any) -> None:
+    def __init__(self, builder: Any, lanes: int, program: Program, reuse: Reuse, *args: Any) -> None:
         any_nan = any(load.dtype not in ("bfloat16", "int64", "int32", "bool") for load in program.loads)
         super().__init__(builder, lanes, any_nan=any_nan)
         self.program = program
@@ -49,8 +50,8 @@ class RowLoop(Vectors):
         self.rows: dict[str, Any] = {}  # where each tensor's current row begins
         self.values: dict[int, Any] = {}
         self.reloads: dict[int, Address] = {}
-        self.stashed = program.stashed if stashes else []
-        self.stashes: dict[int, Any] = {}  # where a row of each of those is kept
+        self.reuse = reuse
+        self.stashes: dict[int, Any] = {}  # where a row of each reused step is kept
         self.in_stash: set[int] = set()
         self.column: Any = None
         self.left: Any = None  # how many columns there are, in a row's last, partial vector
@@ -64,9 +65,16 @@ class RowLoop(Vectors):
         for index, step in enumerate(self.program.steps):
             if step.op in ("option", "width"):
                 self.value(index)
-        for index in self.stashed:
-            columns = b.add(self.bounds[self.program.steps[index].domain or ""][1], I64(self.lanes))
-            self.stashes[index] = self.call("malloc", I8.as_pointer(), b.mul(columns, I64(4)))
+        self.rows = {name: b.inttoptr(first, I8.as_pointer()) for name, (first, _) in walks.items()}
+        for index in (*self.reuse.across_rows, *self.reuse.across_sweeps):
+            domain = self.program.steps[index].domain
+            assert domain
+            start, stop = self.bounds[domain]
+            self.stashes[index] = self.call(
+                "malloc", I8.as_pointer(), b.mul(b.add(stop, I64(self.lanes)), I64(4))
+            )
+            if index in self.reuse.across_rows:
+                self.sweep(Sweep([], domain, [], []), start, stop, also=[index])
         with cgutils.for_range(b, self.count) as loop:
             for name, (first, stride) in walks.items():
                 self.rows[name] = b.inttoptr(b.add(first, b.mul(loop.index, stride)), I8.as_pointer())
@@ -85,15 +93,15 @@ class RowLoop(Vectors):
     def word(self, words: Any, index: int) -> Any:
         return self.b.load(self.b.gep(words, [I64(index)]))
 
-    def sweep(self, sweep: Sweep, start: Any, stop: Any) -> None:
+    def sweep(self, sweep: Sweep, start: Any, stop: Any, also: Sequence[int] = ()) -> None:
         b, lanes = self.b, self.lanes
         whole = b.add(start, b.and_(b.sub(stop, start), I64(-lanes)))
         totals = self.accumulators(sweep)
         sums = [total for index, total in totals.items() if self.program.steps[index].op == "sum"]
         with self.columns(start, whole, sums) as column:
-            newly_stashed = self.body(sweep, totals, column, None)
+            newly_stashed = self.body(sweep, totals, column, None, also)
         with b.if_then(b.icmp_signed("<", whole, stop)):
-            self.body(sweep, totals, whole, b.trunc(b.sub(stop, whole), I32))
+            self.body(sweep, totals, whole, b.trunc(b.sub(stop, whole), I32), also)
         self.in_stash |= newly_stashed
         for index in sweep.reductions:
             self.values[index] = self.across_lanes(self.program.steps[index].op, b.load(totals[index]))
@@ -103,8 +111,10 @@ class RowLoop(Vectors):
             if step.op == "round" and step.attr == store.address.dtype and not store.accumulate:
                 self.reloads[store.step] = store.address
 
-    def body(self, sweep: Sweep, accumulators: dict[int, Any], column: Any, left: Any) -> set[int]:
-        """One vector of a sweep. Gives the steps that it stashes."""
+    def body(
+        self, sweep: Sweep, accumulators: dict[int, Any], column: Any, left: Any, also: Sequence[int]
+    ) -> set[int]:
+        """One vector of a sweep. It `also` computes those steps, and gives the ones that it stashes."""
         numbers, self.column, self.left = dict(self.values), column, left
         for index in sweep.reductions:
             step = self.program.steps[index]
@@ -119,7 +129,9 @@ class RowLoop(Vectors):
             self.value(store.step)
         for store in sweep.stores:
             self.store(store)
-        computed = [index for index in self.stashed if index in self.values and index not in self.in_stash]
+        for index in also:
+            self.value(index)
+        computed = [index for index in self.stashes if index in self.values and index not in self.in_stash]
         for index in computed:
             self.b.store(self.values[index], self.stash(index), align=4)
         self.values = numbers
@@ -302,7 +314,7 @@ class RowLoop(Vectors):
         return self.widen(stored, dtype)
 
     def store(self, store: Store) -> None:
-        value, (_, dtype, part) = self.value(store.step), store.address
+        value, (_, dtype, part, _) = self.value(store.step), store.address
         if part is None:
             number = self.b.extract_element(self.narrow(value, dtype), I32(0))
             pointer = self.b.bitcast(self.locate(store.address)[0], number.type.as_pointer())

@@ -19,8 +19,7 @@ STORED |= dict.fromkeys(("bool", *FLOAT8), I8)
 
 # (sin(r) - r) / r^3 in powers of r^2, for |r| <= pi / 2
 _SINE = [(-1) ** n / math.factorial(2 * n + 1) for n in range(6, 0, -1)]
-_PI_HIGH = round(math.pi * 2**28) / 2**28  # short, so that its multiples are exact
-_PI_LOW = math.pi - _PI_HIGH + math.sin(math.pi)
+_PI = 3.1415927410125732, -8.742277657347586e-08, -3.4302490200117637e-15  # as a sum of three in float32
 
 
 def constant(element: Any, values: Iterable[float]) -> Any:
@@ -125,17 +124,17 @@ class Vectors:
     def sine(self, x: Any, name: str) -> Any:
         """`sin` or `cos`. Large arguments go to the C library, which takes one number at a time."""
         b, count, phase = self.b, x.type.count, 0.5 * (name == "cos")
-        wide = b.fpext(x, ir.VectorType(F64, count))
-        turns = self.function("rint", b.fadd(b.fmul(wide, filled(wide, 1 / math.pi)), filled(wide, phase)))
-        for part in _PI_HIGH, _PI_LOW:
-            wide = b.fsub(wide, b.fmul(b.fsub(turns, filled(wide, phase)), filled(wide, part)))
+        turns = self.function("rint", self.function("fma", x, filled(x, 1 / math.pi), filled(x, phase)))
+        r, multiple = x, b.fsub(filled(x, phase), turns)
+        for part in _PI:
+            r = self.function("fma", multiple, filled(x, part), r)
         sign = b.shl(b.fptosi(turns, ir.VectorType(I32, count)), constant(I32, [31] * count))
-        r = self.bits_as(b.xor(self.bits_as(b.fptrunc(wide, x.type), I32), sign), F32)
+        r = self.bits_as(b.xor(self.bits_as(r, I32), sign), F32)
         square, series = b.fmul(r, r), filled(r, _SINE[0])
         for coefficient in _SINE[1:]:
             series = self.function("fmuladd", series, square, filled(r, coefficient))
         result = cgutils.alloca_once_value(b, self.function("fmuladd", b.fmul(series, square), r, r))
-        is_large = b.fcmp_unordered(">", self.function("fabs", x), filled(x, 2.0**22))
+        is_large = b.fcmp_unordered(">", self.function("fabs", x), filled(x, 1e5))
         with b.if_then(b.icmp_unsigned("!=", b.bitcast(is_large, ir.IntType(count)), ir.IntType(count)(0))):
             b.store(b.select(is_large, self.function(name, x), b.load(result)), result)
         return b.load(result)

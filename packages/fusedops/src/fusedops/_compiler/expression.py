@@ -106,6 +106,7 @@ class Address(NamedTuple):
     name: str
     dtype: str
     part: Part | None
+    is_shared: bool = False  # by all rows, as a weight is
 
 
 WIDTH = Value("width")

@@ -51,10 +51,6 @@ class Sweep(NamedTuple):
     stores: list[Store]
 
 
-_COSTLY = ("exponent", "significand", "sin", "cos")  # the marks of exponentials, logarithms and sines
-_MAX_STASHED = 4
-
-
 @dataclass(frozen=True)
 class Program:
     steps: tuple[Step, ...]
@@ -117,33 +113,6 @@ class Program:
     def widths(self, width: int, half: int) -> dict[str, int]:
         """The columns of every domain, in a row of this width that starts with `half` pairs."""
         return {"all": width, "half": half, "rest": width - 2 * half, **self.fixed_widths}
-
-    @cached_property
-    def stashed(self) -> list[int]:
-        """Costly steps that more than one sweep needs. A back end may keep a row of each."""
-        stashed: list[int] = []
-        earlier: set[int] = set()
-
-        def operands(index: int) -> tuple[int, ...]:
-            step = self.steps[index]
-            return step.args if step.domain and index not in stashed else ()
-
-        def operands_or_stash(index: int) -> tuple[int, ...]:
-            if index in earlier and self._is_float(index) and len(stashed) < _MAX_STASHED:
-                below = (self.steps[each] for each in in_order([index], operands, stashed))
-                if any(step.domain and step.op in _COSTLY for step in below):
-                    stashed.append(index)
-            return operands(index)
-
-        for sweep in self.sweeps():
-            roots = [self.steps[each].args[0] for each in sweep.reductions] + [s.step for s in sweep.stores]
-            earlier |= set(in_order(roots, operands_or_stash))
-        return stashed
-
-    def _is_float(self, index: int) -> bool:
-        while self.steps[index].op == "where":
-            index = self.steps[index].args[1]
-        return self.steps[index].op not in ("lt", "le", "eq", "pair")
 
     def sweeps(self) -> Iterator[Sweep]:
         loops: dict[tuple[int, str | None], Sweep] = {}

@@ -32,6 +32,9 @@ class Rows:
     per_row: tuple[str, ...] = ()  # tensors that lack the last dimension
     overwrites: str = ""  # an output that may take the place of the first input, which must be dense
     elementwise: bool = False  # any dimension may serve as the row
+    shared: tuple[
+        str, ...
+    ] = ()  # tensors without leading dimensions, where costly work on them may be reused
     numbers: tuple[str, ...] = ()  # float options that neither the checks nor the program depend on
 
     def padded(self, name: str, values: Sequence[int], fill: int) -> Shape:

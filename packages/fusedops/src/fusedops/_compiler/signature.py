@@ -55,7 +55,8 @@ def signature_of(
     def operand(name: str, arg: Any) -> Any:
         if not isinstance(arg, Tensor):
             return Option(name) if name in rows.numbers or (isinstance(arg, float) and arg != 0) else arg
-        address = Address(name, dtype_name(arg.dtype), rows.part(name, arg.shape, arg.dtype, dim))
+        is_shared = name in rows.shared and dim in (-1, len(rows.shape) - 1)
+        address = Address(name, dtype_name(arg.dtype), rows.part(name, arg.shape, arg.dtype, dim), is_shared)
         is_repeated = column is not None and address.part and rows.padded(name, arg.stride(), 1)[dim] == 0
         return Repeated(address) if is_repeated else address
 

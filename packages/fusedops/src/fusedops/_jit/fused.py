@@ -110,6 +110,7 @@ class Fused:
             outputs,
             per_row=(*per_row, *(f"grad_{name}" for name in per_row)),
             elementwise=self._is_elementwise,
+            shared=tuple(name for name in self.graph.operands if leading and args[name].dim() <= 1),
             numbers=self.graph.numbers,
         )
 
