@@ -123,6 +123,11 @@ def decaying(x, gate, decay, rate):
     return F.normalize(log_a.tanh() * x, dim=-1) * decay.exp()
 
 
+@formula("BSD BSD")
+def similar(a, b):
+    return torch.logaddexp(a, b), F.cosine_similarity(a, b, dim=-1)
+
+
 @formula("BSD . D D")
 def dynamic_tanh(x, alpha, weight, bias):
     return torch.tanh(alpha * x) * weight + bias

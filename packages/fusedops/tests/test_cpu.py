@@ -130,7 +130,7 @@ def test_kernels_are_cached_on_disk(tmp_path):
 def test_cache_files_that_were_cut_short_are_made_again(suffix, tmp_path):
     python(KERNEL, NUMBA_CACHE_DIR=str(tmp_path))
     for index, path in enumerate(tmp_path.rglob(f"*.{suffix}")):
-        os.truncate(path, path.stat().st_size * index // 3)
+        os.truncate(path, path.stat().st_size * (index % 3) // 3)
     assert python(KERNEL, NUMBA_CACHE_DIR=str(tmp_path)) == ["12.0", "12.0", "0"]
     assert python(KERNEL, NUMBA_CACHE_DIR=str(tmp_path)) == ["12.0", "12.0", "1"]
 

@@ -1,6 +1,8 @@
 """What `jit` takes, what it refuses, and how it meets the rest of PyTorch."""
 
 import collections
+import copy
+import functools
 import inspect
 import math
 import pickle
@@ -57,13 +59,14 @@ def test_floats_and_rows_change_without_a_new_trace_or_kernel(traces):
         lambda x, v: x.abs() ** v,
         lambda x, v: x * math.sqrt(v),
         lambda x, v: x * max(v, 1.0),
+        lambda x, v: x * math.copysign(1, v),
         lambda x, v: x * (3 if isinstance(v, float) else 4),
         lambda x, v: x / x.shape[0] + len(x) * v,
     ],
 )
 def test_what_the_function_looks_at_keys_the_trace(function):
     fused = fusedops.jit(function)
-    for rows, value in (2, 0.0), (2, 2.0), (3, 2.0), (3, 0.5), (3, 2), (3, True), (2, 0.0):
+    for rows, value in (2, 0.0), (2, -0.0), (2, 2.0), (3, 2.0), (3, 0.5), (3, 2), (3, True), (2, 0.0):
         x = torch.randn(rows, 4, dtype=torch.float64)
         assert_close(fused(x, value), function(x, value))
 
@@ -233,10 +236,77 @@ def test_with_the_rest_of_pytorch(wrap):
     results = []
     for function in formula.jitted, wrap(formula.jitted):
         torch.manual_seed(0)
-        inputs = formula.inputs(torch.bfloat16, (3, 7, 142)).values()
+        inputs = formula.inputs(torch.float32, (3, 7, 142)).values()
         (y := function(*inputs)).backward(torch.ones_like(y))
         results.append([y, *(t.grad for t in inputs)])
-    assert_close(*results)
+    assert_close(*results, rtol=1e-5, atol=1e-4)
+
+
+def test_the_function_sees_its_operands_own_dtypes_everywhere():
+    fused = fusedops.jit(lambda x, mask: x.masked_fill(mask, torch.finfo(x.dtype).min))
+    x, mask = torch.zeros(2, 4, dtype=torch.bfloat16), torch.ones(2, 4, dtype=torch.bool)
+    for wrapped in fused, torch.vmap(fused), torch.compile(fused, fullgraph=True, backend="aot_eager"):
+        assert wrapped(x, mask).unique().tolist() == [torch.finfo(torch.bfloat16).min]
+
+
+@pytest.mark.parametrize("wrap", [lambda m: m.forward, lambda m: functools.partial(type(m).forward, m)])
+def test_a_copy_of_a_module_reads_its_own_attributes(wrap):
+    module = torch.nn.LeakyReLU(0.25)
+    module.forward = fusedops.jit(wrap(module))
+    twin = copy.deepcopy(module)
+    twin.negative_slope = 0.5
+    assert [each(-torch.ones(1)).item() for each in (module, twin)] == [-0.25, -0.5]
+
+
+def test_tensors_in_tuples(traces):
+    def function(x, tables, *, scales):
+        return x * tables[0] + tables[1] * scales[0] * scales[1]
+
+    fused = fusedops.jit(function)
+    for rows in 2, 3:
+        x, *others = torch.randn(4, rows, 8)
+        scales = [others.pop(), rows / 7]
+        assert_close(fused(x, tuple(others), scales=scales), function(x, others, scales=scales))
+    assert len(traces) == 1
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda a, b: torch.cat([a, b * 2], -1).logsumexp(-1),
+        lambda a, b: b * a[..., 1:].shape[-1],
+        lambda a, b: ((a[:, 1:] * 2).sum(-1), a[:, 1:] + 1, a.softmax(-1), b[:, 4:].sum(-1)),
+    ],
+)
+def test_empty_rows_and_slices(function, backend):
+    fused = fusedops.jit(function)
+    for width in 0, 1, 4, 0:
+        args = torch.randn(3, width, requires_grad=True), torch.randn(3, 4)
+        assert_close(fused(*args), function(*args))
+
+
+def test_integer_masks(backend):
+    def function(loss, mask):
+        mean = (loss * mask).sum(-1) / mask.sum(-1).clamp(min=1)
+        return mean * mask.any(-1), loss * (1 - mask * mask), loss * ((loss > 0) * mask.bool().all(-1, True))
+
+    loss, mask = torch.randn(4, 50), torch.randint(2, (4, 50))
+    mask[0], mask[1] = 0, 1
+    assert_close(fusedops.jit(function)(loss, mask), function(loss, mask))
+    late = torch.tensor([2**40 + 1, 2**40])
+    assert fusedops.jit(lambda t: (t[1:] - t[:1]).float())(late).isnan().all()
+
+
+def test_one_column_beside_an_elementary_function():
+    """LLVM has aborted on these."""
+    for function in (
+        lambda x: F.gelu(torch.cat([x[..., :1], x[..., 1:] * 2], -1)),
+        lambda x: (x + 1)[..., 0].unsqueeze(-1) - x.clamp(-0.5, 0.7).tanh(),
+        lambda x: x.sum(-1) * (x[..., 0] > 0),
+    ):
+        x = torch.randn(4, 512, requires_grad=True)
+        results = [(y := f(x), torch.autograd.grad(y.sum(), x)) for f in (fusedops.jit(function), function)]
+        assert_close(*results, rtol=1e-4, atol=1e-4)
 
 
 def test_export_meta_forward_mode_and_inference_mode():

@@ -102,6 +102,8 @@ def run(program: Program, args: Arguments, rows: Rows) -> list[Tensor]:
                 return operands[0]
             case "spread":
                 return operands[0].expand(*shape[:-1], widths.get(step.domain or "", 1))
+            case "max" if not operands[0].shape[-1]:
+                return operands[0].sum(-1, keepdim=True) - math.inf
             case "max":  # Unless marked, it only keeps an exponential in range, and has no derivative.
                 return (operands[0] if step.attr else operands[0].detach()).amax(-1, keepdim=True)
             case "to_float":

@@ -81,13 +81,15 @@ class Vectors:
             b.store(vector, pointer, align=1)
             return
         pointer = b.bitcast(pointer, element.as_pointer())
-        while vector.type.count > 1:
+        while vector.type.count > 2:
             low, high = self.halves(vector)
             size = b.and_(length, I32(low.type.count))
             is_stored = b.icmp_signed("!=", size, I32(0))
             with b.if_then(is_stored):
                 b.store(low, b.bitcast(pointer, low.type.as_pointer()), align=1)
             pointer, vector = b.gep(pointer, [size]), b.select(is_stored, high, low)
+        with b.if_then(b.trunc(length, ir.IntType(1))):
+            b.store(b.extract_element(vector, I32(0)), pointer, align=1)
 
     def halves(self, vector: Any) -> tuple[Any, Any]:
         count = vector.type.count

@@ -56,6 +56,8 @@ def captures(value: Any, name: str, seen: set[Any]) -> Iterator[Capture]:
     function = WRAPPED.get(value, value) if isinstance(value, types.FunctionType) else value
     if not isinstance(function, types.FunctionType):
         raise OpaqueError(name)
+    if vars(function).keys() - {"__wrapped__"}:
+        raise OpaqueError(f"an attribute of {name}")
     if function in seen:
         return
     seen.add(function)

@@ -16,6 +16,7 @@ from .rules import UNARY
 from .symbol import Number, Traced, broadcast, node, plain, refusal
 
 _EXACT_INTEGERS = 2**24
+_KEEP_INTEGERS = ("add", "sub", "mul", "power", "neg", "abs", "choice", "relu", "sign")
 _TRUE, _FALSE = (node(op, as_value(0.0), as_value(0.0)) for op in ("le", "lt"))
 
 
@@ -71,12 +72,19 @@ def _result_type(*operands: Any) -> torch.dtype:
 
 def pointwise(op: str, *operands: Any, attr: tuple[Any, ...] = ()) -> Traced:
     dtype = _result_type(*operands)
-    if not dtype.is_floating_point and op not in ("choice", "neg", "abs"):
-        if op not in ("div", "exp", "log", "log1p", "sqrt", "rsqrt", "reciprocal"):
-            raise refusal(f"{op} of {dtype} is not fused: make an operand a float first")
+    if not dtype.is_floating_point and op not in _KEEP_INTEGERS:
         dtype = torch.get_default_dtype()
     result, aligned = _aligned(*operands)
-    return _valued(result, node(op, *(as_float(x, result) for x in aligned), attr=attr), dtype)
+    values = [as_float(x, result) for x in aligned]
+    if dtype.is_floating_point:
+        return result.but(value=node(op, *values, attr=attr), dtype=dtype)
+    return _valued(result, saturated(node(op, *map(saturated, values), attr=attr)), dtype)
+
+
+def saturated(integer: Value) -> Value:
+    """Integers are held as floats. One that is too large to be exact becomes infinite, and so shows."""
+    is_exact = node("lt", node("abs", integer), as_value(_EXACT_INTEGERS))
+    return node("where", is_exact, integer, node("mul", integer, as_value(math.inf)))
 
 
 def _valued(like: Traced, value: Value, dtype: torch.dtype) -> Traced:
@@ -88,7 +96,7 @@ def cast(x: Traced, dtype: torch.dtype | None) -> Traced:
         return x
     if dtype == torch.bool:
         return x.but(value=_as_bool(x, x), dtype=dtype)
-    if dtype not in FLOATS and not (x.dtype == torch.bool and dtype in (torch.int64, torch.int32)):
+    if dtype not in FLOATS and (x.dtype in FLOATS or dtype not in (torch.int64, torch.int32)):
         raise refusal(f"a cast from {x.dtype} to {dtype} is not fused")
     value = as_float(x, x)
     is_narrowing = dtype.itemsize == 2 or x.dtype == torch.float64
@@ -231,6 +239,12 @@ def _nan_to_num(input: Traced, nan: Any = 0.0, posinf: Any = None, neginf: Any =
     return where(_compare("eq", input, -math.inf), -largest if neginf is None else neginf, result)
 
 
+def _logaddexp(input: Traced, other: Traced) -> Traced:
+    larger = pointwise("choice", input, other, attr=(True, 0.5))
+    gap = pointwise("abs", where(_compare("eq", input, other), 0, sub(input, other)))
+    return sub(larger, pointwise("log_sigmoid", gap))
+
+
 def _masked_fill(input: Traced, mask: Traced, value: Any) -> Traced:
     if not (input.dtype.is_floating_point or isinstance(value, Traced) or type(value) is Number):
         value = bool(value) if input.dtype == torch.bool else int(plain(value))
@@ -251,6 +265,7 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
     "addcmul": lambda input, tensor1, tensor2, *, value=None: add(input, mul(tensor1, tensor2), alpha=value),
     "addcdiv": lambda input, tensor1, tensor2, *, value=None: add(input, div(tensor1, tensor2), alpha=value),
     "lerp": lambda input, end, weight: add(input, mul(sub(end, input), weight)),
+    "logaddexp": _logaddexp,
     "atan2": lambda input, other: pointwise("atan2", input, other),
     "maximum": lambda input, other: pointwise("choice", input, other, attr=(True, 0.5)),
     "minimum": lambda input, other: pointwise("choice", input, other, attr=(False, 0.5)),

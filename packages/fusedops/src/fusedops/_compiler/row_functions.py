@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from .expression import Value, fixed
-from .functions import FUNCTIONS, add, as_float, cast, clamp, div, mul, pointwise, power, sub
+from .functions import FUNCTIONS, add, as_float, cast, clamp, div, mul, pointwise, power, saturated, sub
 from .symbol import Traced, are_equal, domain_of, node, peek, plain, refusal
 
 
@@ -24,18 +24,24 @@ def _index(dim: Any, rank: int) -> int:
 def _width(x: Traced, dim: Any, what: str) -> int:
     """The width of the row, which `dim` must name."""
     dims = range(len(x.sizes)) if dim is None else dim if isinstance(dim, Sequence) else [dim]
-    if x.row_dims != 1 or [_index(each, len(x.sizes)) for each in dims] != [len(x.sizes) - 1]:
+    if x.row_dims != 1 and x.sizes:
+        state = "is folded in two" if x.row_dims else "has been reduced, so its last dimension counts rows"
+        raise refusal(f"{what} is not fused on a tensor whose row {state}")
+    if not x.sizes or [_index(each, len(x.sizes)) for each in dims] != [len(x.sizes) - 1]:
         over = "all dimensions" if dim is None else f"dimension {dim}"
-        raise refusal(f"{what} over {over} is not fused: only the last dimension of a whole row can be")
+        raise refusal(f"{what} over {over} is not fused: only the last dimension can be")
     return x.row[0]
 
 
 def _reduced(op: str, x: Traced, dim: Any, keepdim: bool, what: str) -> Traced:
     _width(x, dim, what)
-    if not x.dtype.is_floating_point and (x.dtype != torch.bool or op != "sum"):
+    if not x.dtype.is_floating_point and op != "sum":
         raise refusal(f"{what} of {x.dtype} is not fused: cast it to a float first")
     dtype, sizes = x.dtype if x.dtype.is_floating_point else torch.int64, (*x.leading, *[1][:keepdim])
-    return x.but(value=Value(op, (as_float(x, x),), ()), dtype=dtype, sizes=sizes, row_dims=int(keepdim))
+    exact = saturated if dtype == torch.int64 else lambda value: value
+    return x.but(
+        value=exact(Value(op, (exact(as_float(x, x)),), ())), dtype=dtype, sizes=sizes, row_dims=int(keepdim)
+    )
 
 
 def _reduction(op: str) -> Callable[..., Traced]:
@@ -99,6 +105,21 @@ def _normalize(input: Traced, p: Any = 2.0, dim: int = 1, eps: Any = 1e-12) -> T
     return div(input, clamp(_vector_norm(input, p, dim, True), eps))
 
 
+def _cosine_similarity(x1: Traced, x2: Traced, dim: int = 1, eps: Any = 1e-8) -> Traced:
+    first, second = (clamp(_vector_norm(x, 2, dim), eps) for x in (x1, x2))
+    if x1.row != x2.row:
+        raise refusal("cosine_similarity is fused only for rows of one width")
+    return div(div(_sum(mul(x1, x2), dim), first), second)
+
+
+def _any(input: Traced, dim: Any = None, keepdim: bool = False) -> Traced:
+    return cast(_reduced("sum", cast(input, torch.bool), dim, keepdim, "any"), torch.bool)
+
+
+def _all(input: Traced, dim: Any = None, keepdim: bool = False) -> Traced:
+    return FUNCTIONS["logical_not"](_any(FUNCTIONS["logical_not"](input), dim, keepdim))
+
+
 def _softmax(op: str) -> Callable[..., Traced]:
     def function(input: Traced, dim: Any, dtype: Any = None) -> Traced:
         _width(input, dim, op)
@@ -153,7 +174,7 @@ def _unsqueeze(input: Traced, dim: int) -> Traced:
     return input.unsqueezed(_index(dim, len(input.sizes) + 1))
 
 
-def _squeeze(input: Traced, dim: int) -> Traced:
+def _squeeze(input: Traced, dim: Any = None) -> Traced:
     return _select(input, dim, 0) if _width(input, dim, "squeeze") == 1 else input
 
 
@@ -284,6 +305,9 @@ ROW_FUNCTIONS: dict[str, Callable[..., Any]] = {
     "max": _extreme(_amax, "max"),
     "min": _extreme(_amin, "min"),
     "logsumexp": _reduction("logsumexp"),
+    "any": _any,
+    "all": _all,
+    "cosine_similarity": _cosine_similarity,
     "var": _var,
     "std": lambda *args, **options: pointwise("root", _var(*args, **options)),
     "var_mean": _var_mean,

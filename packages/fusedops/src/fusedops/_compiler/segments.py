@@ -187,7 +187,8 @@ class _Cutter:
         if row.op == "add":
             args = [arg for arg in args if arg.args != (_PADDING,)] or args[:1]
             return spread(functools.reduce(operator.add, args), domain)
-        return args[0] if row.op in ("slice", "cat", "zip") else apply(row.op, *args, attr=row.attr)
+        is_moved = row.op in ("slice", "cat", "zip")
+        return spread(args[0] if is_moved else apply(row.op, *args, attr=row.attr), domain)
 
     def loaded(self, stretch: _Stretch) -> Value:
         row, start, length, step = stretch

@@ -39,6 +39,7 @@ class Recording:
     def __init__(self, device: torch.device, *, folds_numbers: bool = False) -> None:
         self.device = device
         self.guards: dict[str, None] = {}
+        self.widths: set[str] = set()  # the source of each that has shaped the graph
         self.operations = 0
         self.has_float64 = False
         self._folds_numbers = folds_numbers
@@ -61,8 +62,10 @@ class _Watched:
         return type(self.value)  # for the user's `isinstance`
 
     def read(self) -> Any:
-        is_nan = self.value != self.value
-        self.recording.guards[f"{self.source} {f'!= {self.source}' if is_nan else f'== {self.value}'}"] = None
+        # Among floats, NaN is unequal to itself and the two zeros are equal.
+        is_odd = isinstance(self.value, float) and (not self.value or self.value != self.value)
+        guard = f"repr({self.source}) == '{self.value}'" if is_odd else f"{self.source} == {self.value}"
+        self.recording.guards[guard] = None
         return self.value
 
     def __getattr__(self, name: str) -> Any:
@@ -182,7 +185,9 @@ class Traced:
 
     @property
     def row(self) -> tuple[int, ...]:
-        return tuple(map(peek, self.sizes[len(self.sizes) - self.row_dims :]))
+        sizes = self.sizes[len(self.sizes) - self.row_dims :]
+        self.recording.widths.update(size.source for size in sizes if type(size) is Size)
+        return tuple(map(peek, sizes))
 
     def but(self, **changes: Any) -> Traced:
         result = dataclasses.replace(self, **{"is_shared": False, **changes})

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import types
 from collections.abc import Callable
 from typing import Any, ParamSpec, Protocol, Self, TypeVar, cast, overload
 
@@ -21,7 +22,6 @@ P = ParamSpec("P")
 R_co = TypeVar("R_co", covariant=True)
 
 _MAX_TRACES = 64  # for one mix of dtypes and ranks
-_NARROW = (torch.bfloat16, torch.float16)
 
 
 class Jitted(Protocol[P, R_co]):
@@ -46,6 +46,21 @@ def jit(function: Callable[P, R_co]) -> Jitted[P, R_co]:
     """
     if not callable(function):
         raise TypeError(f"fusedops.jit takes a function, not {function!r}")
+    if isinstance(function, types.FunctionType | types.BuiltinFunctionType):
+        return cast(Jitted[P, R_co], _jitted(function))
+
+    # A bound method, since `copy.deepcopy` would share a function, and with it the module behind it.
+    def call(target: Any, *args: Any, **kwargs: Any) -> Any:
+        return target(*args, **kwargs)
+
+    call.__name__ = getattr(function, "__name__", type(function).__name__)
+    fused = _jitted(call)
+    fused.explain = functools.partial(fused.explain, function)
+    return cast(Jitted[P, R_co], types.MethodType(fused, function))
+
+
+def _jitted(function: Callable[..., Any]) -> Any:
+    on_items = functools.cache(lambda: _jitted(_taking_items(function)))
     traces: dict[tuple[Any, ...], list[Trace]] = {}
     recent: list[Trace] = []
 
@@ -70,6 +85,8 @@ def jit(function: Callable[P, R_co]) -> Jitted[P, R_co]:
             if trace.keywords == keywords and (result := trace.attempt(a)) is not None:
                 return result
 
+        if any(map(_holds_tensors, a)):
+            return on_items()(*_flattened(a, keywords))
         tensors = [arg for arg in a if isinstance(arg, Tensor)]
         others = [tensor for tensor in tensors if type(tensor) not in PLAIN]
         if any(type(tensor) is Symbol for tensor in others):
@@ -82,34 +99,47 @@ def jit(function: Callable[P, R_co]) -> Jitted[P, R_co]:
 
     def explain(*args: Any, **kwargs: Any) -> None:
         a = *args, *kwargs.values()
-        print(*report.lines(find(a, tuple(kwargs)), a), sep="\n")
+        if any(map(_holds_tensors, a)):
+            on_items().explain(*_flattened(a, tuple(kwargs)))
+        else:
+            print(*report.lines(find(a, tuple(kwargs)), a), sep="\n")
 
     fused.explain = explain  # type: ignore[attr-defined]
     WRAPPED[fused] = function
-    return cast(Jitted[P, R_co], fused)
+    return fused
 
 
 def _unfused(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    """The function itself, on widened operands, for whatever has to see each of its operations."""
+    """The function itself, for whatever has to see each of its operations.
+
+    Its operands are not widened, since it may read their dtypes, as in `torch.finfo(x.dtype).min`.
+    """
     tensors = [arg for arg in (*args, *kwargs.values()) if isinstance(arg, Tensor)]
-    device = tensors[0].device.type if tensors else "cpu"
+    device = tensors[0].device.type if tensors else "meta"
     is_autocast = device != "meta" and torch.is_autocast_enabled(device)
     with torch.autocast(device, enabled=False) if is_autocast else contextlib.nullcontext():
-        eager = function(*args, **kwargs)  # If it is only asked for its dtypes, a compiler drops it.
-        if not any(tensor.dtype in _NARROW for tensor in tensors):
-            return eager
-        wide = function(*map(_widened, args), **{name: _widened(arg) for name, arg in kwargs.items()})
-    return _narrowed(wide, eager)
+        return function(*args, **kwargs)
 
 
-def _widened(arg: Any) -> Any:
-    return arg.float() if isinstance(arg, Tensor) and arg.dtype in _NARROW else arg
+def _holds_tensors(arg: Any) -> bool:
+    return type(arg) in (tuple, list) and any(isinstance(item, Tensor) for item in arg)
 
 
-def _narrowed(wide: Any, like: Any) -> Any:
-    if isinstance(like, dict):
-        return {name: _narrowed(wide[name], each) for name, each in like.items()}
-    if isinstance(like, tuple | list):
-        items = [_narrowed(*each) for each in zip(wide, like, strict=True)]
-        return type(like)(*items) if hasattr(like, "_fields") else type(like)(items)
-    return wide.to(like.dtype) if isinstance(like, Tensor) else wide
+def _taking_items(function: Callable[..., Any]) -> Callable[..., Any]:
+    """`function`, on the items of its tuples and lists. `layout` has each argument's type and length."""
+
+    def flat(layout: tuple[tuple[Any, int], ...], keywords: tuple[str, ...], *items: Any) -> Any:
+        a = []
+        for kind, length in layout:
+            a.append(kind(items[:length]) if kind else items[0])
+            items = items[length:]
+        count = len(a) - len(keywords)
+        return function(*a[:count], **dict(zip(keywords, a[count:], strict=True)))
+
+    flat.__name__ = function.__name__
+    return flat
+
+
+def _flattened(a: tuple[Any, ...], keywords: tuple[str, ...]) -> tuple[Any, ...]:
+    layout = tuple((type(arg), len(arg)) if _holds_tensors(arg) else (None, 1) for arg in a)
+    return layout, keywords, *[item for arg in a for item in (arg if _holds_tensors(arg) else [arg])]

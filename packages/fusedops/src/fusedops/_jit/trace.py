@@ -175,13 +175,13 @@ class Trace:
     def _generate(self, function: Callable[..., Any], a: tuple[Any, ...], result: str) -> None:
         if not self._groups:
             raise self._error("returns no tensor")
-        arguments, widths = [], dict[int, int]()
+        arguments, wide = [], set[int]()
         for operands, numbers in map(self._fused, self._groups):
             sources = [operand.source for operand in operands]
             if self._recording.has_float64 and all(operand.dtype != torch.float64 for operand in operands):
                 sources[0] += ".double()"  # One operand in float64 puts all the arithmetic there.
             arguments.append(sources + numbers)
-            widths |= {operand.position: operand.width for operand in operands if operand.width is not None}
+            wide |= {operand.position for operand in operands if operand.width is not None}
 
         types = [f"len(a) == {len(a)}"]
         for i, tensor in self._tensors.items():
@@ -190,7 +190,8 @@ class Trace:
                 f"a[{i}].dtype is {self._named(tensor.dtype)}",
             ]
             types += [f"a[{i}].ndim == {tensor.ndim}", f"a[{i}].device == {self._named(tensor.device)}"]
-            types += [f"a[{i}].shape[-1] == {widths[i]}"] if i in widths else []
+            is_fixed = i in wide or any(f"a[{i}]." in source for source in self._recording.widths)
+            types += [f"a[{i}].shape[-1] == {tensor.shape[-1]}"] if is_fixed else []
         guards = [types[0], *self._other_guards(function, a), *self._recording.guards]
         # A plan checks its own operands. That is enough if they are all the tensors, as they came.
         first, brief = self.kernels[0], list(guards)

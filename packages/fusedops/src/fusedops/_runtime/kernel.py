@@ -121,8 +121,9 @@ class Kernel:
         return outputs
 
     def _plan(self, named: Arguments, rows: Rows) -> Plan:
-        backend = _backends.compiled_backend(list(named.tensors().values()))
-        if backend and rows.outputs and math.prod(rows.shape):
+        tensors = list(named.tensors().values())
+        backend = _backends.compiled_backend(tensors)
+        if backend and rows.outputs and math.prod(rows.shape) and all(map(Tensor.numel, tensors)):
             return plan.compiled(self._formula, named, rows, backend)
         program = self.program(named, rows)
 
