@@ -27,10 +27,12 @@ import fusedops
 
 sys.path.append(str(Path(__file__).parents[1] / "packages/fusedops/tests"))
 from cases import MAIN, Case, with_gradients
+from formulas import FORMULAS
 
 TARGETS = {f"sm_{arch}": GPUTarget("cuda", arch, 32) for arch in (80, 89, 90)}
 TARGETS["gfx942"] = GPUTarget("hip", "gfx942", 64)
 CASES = [*MAIN, Case("layer_norm", "x:BSD weight:D bias:D")]
+JITTED = [FORMULAS[name] for name in ("gated_norm", "geglu_clamped", "capped_softmax", "normed_pairs")]
 
 
 class Driver:
@@ -106,7 +108,7 @@ def installed(driver, *, trusted=True):
 
 def compile_all(driver, widths):
     for width in widths:
-        for case in CASES:
+        for case in CASES + JITTED * (width in (72, 4096)):
             driver.label, inputs = f"{case} {width}", case.inputs(torch.bfloat16, (2, 3, width))
             if case.op == "linear_cross_entropy":  # Its kernel's rows are as wide as the classes.
                 inputs = case.inputs(torch.bfloat16, (2, 3, 8), classes=width)

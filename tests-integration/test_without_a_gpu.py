@@ -42,6 +42,7 @@ def is_odd(kernel):
 def test_every_kernel_compiles_without_a_warning(target):
     names = {kernel["kernel"] for kernel in kernels(target) if kernel["bytes"]}
     assert {"mul_add", "rms_norm_rope_backward", "linear_cross_entropy", "angle", "_scale_chunks"} <= names
+    assert ("jit_gated_norm_backward" in names) == (target in ("sm_89", "gfx942"))
     assert ("quantize" in names) == (target != "sm_80")
 
 
