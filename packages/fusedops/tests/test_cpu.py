@@ -110,6 +110,18 @@ print([name for name in heavy if name in sys.modules])
     assert python(code) == ["[]", "['numba']"]
 
 
+@pytest.mark.parametrize("mode", ["torch._subclasses.FakeTensorMode()", "torch.inference_mode()"])
+def test_it_can_be_imported_under_a_mode(mode):
+    code = f"""
+import torch
+with {mode}:
+    import fusedops
+x = torch.tensor([-1.0, 2.0], dtype=torch.float64)
+print(fusedops.bias_act(x, act="relu2").tolist(), fusedops.jit(lambda x: x + 1)(x).tolist())
+"""
+    assert " ".join(python(code)) == "[0.0, 4.0] [0.0, 3.0]"
+
+
 KERNEL = """
 import torch, fusedops
 from fusedops._backends import cpu

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .._torch_private import without_torch_dispatch
 from .derivative import Tape
 from .expression import Value, as_value
 from .functions import FUNCTIONS, cast
@@ -126,7 +127,8 @@ def _symbols(result: Any) -> Any:
 
 
 def symbol(traced: Traced) -> Any:
-    stand_in = _NOTHING.as_subclass(Symbol)
+    with without_torch_dispatch():  # The package may be imported under a mode, such as fake tensors.
+        stand_in = torch.empty((), device="meta").as_subclass(Symbol)
     stand_in.traced = traced
     return stand_in
 
@@ -189,8 +191,6 @@ for _name in "bool", "float", "int", "index":
         _refusing("a branch on a tensor's value, or its use as a number, is not fused"),
     )
 Symbol.__iter__ = _refusing("a loop over a tensor's first dimension is not fused")  # type: ignore[method-assign]
-
-_NOTHING = torch.empty((), device="meta")
 
 
 def argument(recording: Recording, position: int, dtype: torch.dtype, shape: Sequence[int]) -> Any:
