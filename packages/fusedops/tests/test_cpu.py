@@ -83,7 +83,7 @@ def test_new_shapes_compile_nothing(case):
         with_gradients(case.fused, inputs, [torch.randn_like(output) for output in case.eager(inputs)])
         return cpu._row_function.cache_info().misses
 
-    assert run((2, 5, 136)) == run((1, 33, 1000)) == run((7, 2, 200))
+    assert run((2, 5, 264)) == run((1, 33, 1000)) == run((7, 2, 200))  # all have 48 pairs or more
 
 
 def python(code, **environment):
