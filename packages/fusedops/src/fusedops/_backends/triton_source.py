@@ -30,7 +30,6 @@ _TEMPLATES = {
     "abs": "tl.abs({})",
     "sqrt": "tl.sqrt_rn({})",
     "exp2": "tl.exp2({})",
-    "log": "tl.log({})",
     "where": "tl.where({}.to(tl.int1), {}, {})",
     "pair": "tl.join({}, {})",
     "member": "tl.split({})[{attr}]",

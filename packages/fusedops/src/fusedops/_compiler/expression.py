@@ -184,22 +184,22 @@ def in_order(
                 yield finished
 
 
-def _function(op: str) -> Callable[..., Value]:
+def primitive(op: str) -> Callable[..., Value]:
     return functools.partial(apply, op)
 
 
-pair = _function("pair")
-where = _function("where")
-copysign = _function("copysign")
-sqrt = _function("sqrt")
-equal = _function("eq")
-floor = _function("floor")
-exp = _function("exp")
-bounded_exp = _function("bounded_exp")  # quicker, for arguments below 89; it may give 0 for a subnormal
-expm1 = _function("expm1")
-log1p = _function("log1p")
-log = _function("log")
-tanh = _function("tanh")
-sigmoid = _function("sigmoid")
-normal_cdf = _function("normal_cdf")
-atan2 = _function("atan2")
+pair = primitive("pair")
+where = primitive("where")
+copysign = primitive("copysign")
+sqrt = primitive("sqrt")
+equal = primitive("eq")
+floor = primitive("floor")
+exp = primitive("exp")
+bounded_exp = primitive("bounded_exp")  # quicker, for arguments below 89; it may give 0 for a subnormal
+expm1 = primitive("expm1")
+log1p = primitive("log1p")
+log = primitive("log")
+tanh = primitive("tanh")
+sigmoid = primitive("sigmoid")
+normal_cdf = primitive("normal_cdf")
+atan2 = primitive("atan2")

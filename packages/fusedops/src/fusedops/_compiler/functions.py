@@ -87,8 +87,13 @@ def saturated(integer: Value) -> Value:
     return node("where", is_exact, integer, node("mul", integer, as_value(math.inf)))
 
 
+def from_float(value: Value, dtype: torch.dtype) -> Value:
+    """The inverse of `as_float`."""
+    return node("lt", as_value(0.0), value) if dtype == torch.bool else value
+
+
 def _valued(like: Traced, value: Value, dtype: torch.dtype) -> Traced:
-    return like.but(value=node("lt", as_value(0.0), value) if dtype == torch.bool else value, dtype=dtype)
+    return like.but(value=from_float(value, dtype), dtype=dtype)
 
 
 def cast(x: Traced, dtype: torch.dtype | None) -> Traced:

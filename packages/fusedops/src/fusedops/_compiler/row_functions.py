@@ -11,8 +11,21 @@ from typing import Any
 import torch
 
 from .expression import Value, fixed
-from .functions import FUNCTIONS, add, as_float, cast, clamp, div, mul, pointwise, power, saturated, sub
-from .symbol import Traced, are_equal, domain_of, node, peek, plain, refusal
+from .functions import (
+    FUNCTIONS,
+    add,
+    as_float,
+    cast,
+    clamp,
+    div,
+    from_float,
+    mul,
+    pointwise,
+    power,
+    saturated,
+    sub,
+)
+from .symbol import Traced, are_equal, domain_of, peek, plain, refusal
 
 
 def _index(dim: Any, rank: int) -> int:
@@ -151,12 +164,8 @@ def _columns(x: Traced, columns: range) -> Traced:
         place = columns.start if columns else 0, len(columns), columns.step if len(columns) > 1 else 1
         value = Value("slice", (as_float(x, x),), place, fixed(len(columns)))
         value = Value("sum", (value,), ()) if len(columns) == 1 else value
-        value = _restored(value, x.dtype)
+        value = from_float(value, x.dtype)
     return x.viewed(value=value, sizes=(*x.leading, len(columns)), row_dims=1)
-
-
-def _restored(value: Value, dtype: torch.dtype) -> Value:
-    return node("lt", Value("constant", attr=0.0), value) if dtype == torch.bool else value
 
 
 def _select(input: Traced, dim: int, index: int) -> Traced:
@@ -222,7 +231,7 @@ def _joined(op: str, tensors: Sequence[Traced], row: tuple[int, ...]) -> Traced:
     value = Value(op, pieces, (), domain_of(math.prod(row))) if len(pieces) > 1 else None
     value = value or (pieces[0] if pieces else as_float(first, first))
     return first.but(
-        value=_restored(value, dtype), dtype=dtype, sizes=(*first.leading, *row), row_dims=len(row)
+        value=from_float(value, dtype), dtype=dtype, sizes=(*first.leading, *row), row_dims=len(row)
     )
 
 

@@ -22,6 +22,7 @@ from .expression import (
     log,
     log1p,
     normal_cdf,
+    primitive,
     sigmoid,
     sqrt,
     tanh,
@@ -45,10 +46,6 @@ def _unary(function: Callable[[Value], Value], back: Callable[[Value, Value, Val
         return y, lambda grad: [back(grad, x, y)]
 
     return rule
-
-
-def _primitive(op: str) -> Callable[..., Value]:
-    return functools.partial(apply, op)
 
 
 def _without_gradient(function: Callable[..., Value]) -> Callable[..., Ruled]:
@@ -201,7 +198,7 @@ def _zip(first: Value, second: Value) -> Ruled:
     return row, lambda grad: [cut(grad, start, row.attr, 2) for start in (0, 1)]
 
 
-_sin, _cos = _primitive("sin"), _primitive("cos")
+_sin, _cos = primitive("sin"), primitive("cos")
 
 # These take one operand, and go by the names of PyTorch's functions.
 UNARY: dict[str, Callable[[Value], Ruled]] = {
@@ -211,10 +208,10 @@ UNARY: dict[str, Callable[[Value], Ruled]] = {
     "sqrt": _unary(sqrt, lambda grad, x, y: grad / (2 * y)),
     "rsqrt": _unary(lambda x: 1 / sqrt(x), lambda grad, x, y: -0.5 * grad * y * y * y),
     "exp": _unary(exp, lambda grad, x, y: grad * y),
-    "exp2": _unary(_primitive("power_of_two"), lambda grad, x, y: grad * y * math.log(2)),
+    "exp2": _unary(primitive("power_of_two"), lambda grad, x, y: grad * y * math.log(2)),
     "expm1": _unary(expm1, lambda grad, x, y: grad * exp(x)),
     "log": _unary(log, lambda grad, x, y: grad / x),
-    "log2": _unary(_primitive("log2"), lambda grad, x, y: grad / (x * math.log(2))),
+    "log2": _unary(primitive("log2"), lambda grad, x, y: grad / (x * math.log(2))),
     "log10": _unary(lambda x: log(x) / math.log(10), lambda grad, x, y: grad / (x * math.log(10))),
     "log1p": _unary(log1p, lambda grad, x, y: grad / (1 + x)),
     "sin": _unary(_sin, lambda grad, x, y: grad * _cos(x)),
@@ -229,7 +226,7 @@ UNARY: dict[str, Callable[[Value], Ruled]] = {
     "asinh": _unary(_asinh, lambda grad, x, y: grad / _hypot_with_one(x)),
     "acosh": _unary(_acosh, lambda grad, x, y: grad / (sqrt(x - 1) * sqrt(x + 1))),
     "atanh": _unary(lambda x: 0.5 * (log1p(x) - log1p(-x)), lambda grad, x, y: grad / ((1 - x) * (1 + x))),
-    "erf": _unary(_primitive("erf"), lambda grad, x, y: grad * _bell(x)),
+    "erf": _unary(primitive("erf"), lambda grad, x, y: grad * _bell(x)),
     "erfc": _unary(lambda x: 2 * normal_cdf(-math.sqrt(2) * x), lambda grad, x, y: -(grad * _bell(x))),
     "sigmoid": _unary(sigmoid, lambda grad, x, y: grad * y * (1 - y)),
     "log_sigmoid": _unary(
@@ -271,7 +268,7 @@ RULES: dict[str, Callable[..., Ruled]] = {
     "cat": _cat,
     "zip": _zip,
     "like": _without_gradient(lambda model, number: number),
-    **{op: _without_gradient(_primitive(op)) for op in ("lt", "le", "eq", "detach", "to_float")},
+    **{op: _without_gradient(primitive(op)) for op in ("lt", "le", "eq", "detach", "to_float")},
 }
 
 # The operations in which a column depends on others.

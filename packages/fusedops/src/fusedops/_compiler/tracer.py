@@ -11,8 +11,8 @@ from torch import Tensor
 
 from .._torch_private import without_torch_dispatch
 from .derivative import Tape
-from .expression import Value, as_value
-from .functions import FUNCTIONS, cast
+from .expression import Value
+from .functions import FUNCTIONS, cast, from_float
 from .row_functions import ROW_FUNCTIONS, Extreme
 from .rows import FLOATS
 from .symbol import Operand, Recording, Size, Traced, are_equal, domain_of, node, plain, refusal
@@ -199,8 +199,7 @@ def argument(recording: Recording, position: int, dtype: torch.dtype, shape: Seq
     operand = Operand(source, position, dtype, len(shape), width)
     value = Value("load", attr=operand, domain=domain_of(shape[-1]) if shape else None)
     if dtype not in FLOATS:
-        value = node("to_float", value)
-        value = node("lt", as_value(0.0), value) if dtype == torch.bool else value
+        value = from_float(node("to_float", value), dtype)
     sizes = tuple(Size(recording, f"{source}.shape[{dim}]", size) for dim, size in enumerate(shape))
     return symbol(Traced(recording, value, dtype, sizes, min(len(shape), 1), is_shared=True))
 

@@ -13,10 +13,11 @@ from torch import Tensor
 
 from .._compiler.captures import WRAPPED
 from .._compiler.tracer import Symbol
+from .._runtime.kernel import ORDINARY
 from .._runtime.sharded import is_dtensor
 from .._torch_private import are_special
 from . import report
-from .trace import PLAIN, Trace
+from .trace import Trace
 
 P = ParamSpec("P")
 R_co = TypeVar("R_co", covariant=True)
@@ -88,7 +89,7 @@ def _jitted(function: Callable[..., Any]) -> Any:
         if any(map(_holds_tensors, a)):
             return on_items()(*_flattened(a, keywords))
         tensors = [arg for arg in a if isinstance(arg, Tensor)]
-        others = [tensor for tensor in tensors if type(tensor) not in PLAIN]
+        others = [tensor for tensor in tensors if type(tensor) not in ORDINARY]
         if any(type(tensor) is Symbol for tensor in others):
             return function(*args, **kwargs)
         if not all(map(is_dtensor, others)) if others else are_special(tensors):

@@ -16,12 +16,12 @@ from .._compiler.expression import Value, in_order
 from .._compiler.rows import FLOATS, ArgumentError
 from .._compiler.symbol import Number, Operand, Recording, Traced, are_equal, peek
 from .._compiler.tracer import Symbol, argument
+from .._runtime.kernel import ORDINARY
 from .._torch_private import any_requires_grad
 from .fused import Fused, Graph, Node, Output, fuse, record
 
 MAX_OPERANDS, MAX_OUTPUTS = 12, 8  # A backward kernel takes both, and the operands' gradients.
 
-PLAIN = (Tensor, torch.nn.Parameter)
 _DTYPES = (*FLOATS, torch.bool, torch.int64, torch.int32)
 
 # `a` holds a call's arguments, and `o` the outputs of each kernel. None of the text is the user's.
@@ -46,7 +46,7 @@ _NAMES: dict[str, Any] = {
     "inf": math.inf,
     "nan": math.nan,
     "broadcast": lambda a, b: b if a == 1 else a,
-    "PLAIN": PLAIN,
+    "ORDINARY": ORDINARY,
     "record": record,
     "is_grad_enabled": torch.is_grad_enabled,
     "any_requires_grad": any_requires_grad,
@@ -201,7 +201,7 @@ class Trace:
             brief = ["False"]
         elif any("shape" in guard for guard in guards):
             brief[1:1] = [
-                f"type(a[{i}]) in PLAIN and a[{i}].ndim == {t.ndim}" for i, t in self._tensors.items()
+                f"type(a[{i}]) in ORDINARY and a[{i}].ndim == {t.ndim}" for i, t in self._tensors.items()
             ]
 
         tuples = [f"({', '.join(sources)},)" for sources in arguments]

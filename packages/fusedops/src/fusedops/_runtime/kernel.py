@@ -21,7 +21,7 @@ from .plan import Plan
 
 MAX_PLANS = 512  # for each kernel
 
-_ORDINARY = Tensor, torch.nn.Parameter
+ORDINARY = Tensor, torch.nn.Parameter
 _KERNELS: weakref.WeakSet[Kernel] = weakref.WeakSet()
 
 
@@ -91,7 +91,7 @@ class Kernel:
 
     def _width(self, args: Sequence[Any]) -> Any:
         tensor = args[self._wide or 0]
-        return tensor.shape[-1:] if type(tensor) in _ORDINARY and not tensor.is_nested else None
+        return tensor.shape[-1:] if type(tensor) in ORDINARY and not tensor.is_nested else None
 
     def _search(self, args: Sequence[Any], ordinary: bool = True) -> list[Tensor] | None:
         for found in self._plans.get((self._width(args), ordinary), ()):
@@ -103,7 +103,7 @@ class Kernel:
 
     def _run_new(self, args: Sequence[Any]) -> list[Tensor]:
         tensors = [tensor for tensor in args[: self.num_tensors] if tensor is not None]
-        ordinary = all(type(tensor) in _ORDINARY for tensor in tensors) and not are_special(tensors)
+        ordinary = all(type(tensor) in ORDINARY for tensor in tensors) and not are_special(tensors)
         if not ordinary and (outputs := self._search(args, ordinary)) is not None:
             return outputs
         named, rows = self.describe(args)
