@@ -43,10 +43,10 @@ def test_floats_and_rows_change_without_a_new_trace_or_kernel(traces):
         return F.leaky_relu(x.view(x.shape), a).clamp(max=b) * (1 - a / 2) + -b
 
     fused = fusedops.jit(function)
-    fused(torch.randn(2, 4), 0.3, 1.0)
+    fused(torch.randn(2, 64), 0.3, 1.0)
     kernels = cpu._row_function.cache_info().currsize
     for rows, a in enumerate([0.0, 0.5, -7.0, 1e10], 3):
-        x = torch.randn(rows, 4)
+        x = torch.randn(rows, 64)
         assert_close(fused(x, a, a + 1), function(x, a, a + 1))
     assert (len(traces), cpu._row_function.cache_info().currsize) == (1, kernels)
 
